@@ -1,0 +1,49 @@
+# Shared by the scripts beside it. Sourced from the checkout's top.
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+install_packages() {
+    echo "Installing $*" >&2
+    as_root apt-get update --quiet >&2
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install --yes --quiet --no-install-recommends "$@" >&2
+}
+
+# need PACKAGE:PROGRAM...: install each package whose program is missing.
+need() {
+    local missing=() pair
+    for pair in "$@"; do
+        PATH="$PATH:/usr/sbin:/sbin" command -v "${pair#*:}" >/dev/null || missing+=("${pair%%:*}")
+    done
+    [ ${#missing[@]} = 0 ] || install_packages "${missing[@]}"
+}
+
+# The system's Python comes first, because every user can run it.
+find_python() {
+    local candidate
+    for candidate in /usr/bin/python3 python3 python3.13 python3.12 python3.11; do
+        if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            "$candidate" -c 'import sys; print(sys.executable)'
+            return
+        fi
+    done
+    return 1
+}
+
+# make_environment: .venv, with the locked versions and this checkout in it.
+make_environment() {
+    find_python >/dev/null || install_packages python3 python3-venv
+    python=$(find_python) || { echo "fumehood needs Python 3.11 or newer; install one" >&2; exit 2; }
+    if [ ! -x .venv/bin/uv ]; then
+        "$python" -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
+        "$python" -m venv --clear .venv
+        .venv/bin/python -m pip install --quiet "$(grep -o '^uv==[^ ]*' requirements.lock)"
+    fi
+    .venv/bin/uv pip install --quiet --python .venv --compile-bytecode "$@"
+}
+
+# set_up_machine: asks first, unless nobody is there to answer.
+set_up_machine() {
+    if [ -t 0 ]; then .venv/bin/fumehood setup; else .venv/bin/fumehood setup --yes; fi
+}

@@ -1,0 +1,61 @@
+"""The errors that fumehood raises. Each message gives the cause, then the remedy."""
+
+
+class FumehoodError(Exception):
+    """The base of every error below."""
+
+
+class UsageError(FumehoodError, ValueError):
+    """An argument cannot be used."""
+
+
+class PolicyError(UsageError):
+    """A policy cannot be read, or holds a rule that cannot work."""
+
+
+class HostError(FumehoodError):
+    """This machine lacks something that confinement needs. Nothing ran."""
+
+
+class SandboxError(FumehoodError):
+    """The sandbox has ended, or broke."""
+
+
+class LimitError(SandboxError):
+    """A limit ended the whole sandbox."""
+
+    def __init__(self, message: str, limit: str = "") -> None:
+        super().__init__(message)
+        self.limit = limit
+
+
+class WaitTimeout(FumehoodError, TimeoutError):
+    """What was waited for did not happen in time. The sandbox goes on."""
+
+
+class FileError(FumehoodError, OSError):
+    """A file operation inside the sandbox failed; `errno` says how."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """There is no such file inside the sandbox."""
+
+
+class WorkspaceError(FumehoodError):
+    """The project cannot be copied, or its changes cannot be read."""
+
+
+class ConflictError(WorkspaceError):
+    """Applying would overwrite the owner's own edits. Nothing was changed."""
+
+
+class RecordError(FumehoodError):
+    """The record cannot be read or written."""
+
+
+class BrowserError(FumehoodError):
+    """A page could not be opened or read."""
+
+
+class RefusedError(BrowserError):
+    """The policy refused the page."""
