@@ -1,0 +1,1 @@
+"""What a policy says, and the one function that applies it. Nothing here has an effect."""

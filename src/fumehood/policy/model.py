@@ -1,0 +1,113 @@
+"""A checked policy."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+from fumehood.errors import PolicyError
+from fumehood.policy.sections import Sections
+
+FILE_NAME = "fumehood.toml"
+LARGEST_FILE = 1 << 20
+_T = TypeVar("_T")
+
+
+def _decode(kind: Any, value: object) -> object:
+    return kind.parse(value)
+
+
+def _merge(base: Any, extra: Any) -> Any:
+    if isinstance(base, Mapping) and isinstance(extra, Mapping):
+        return {**base, **{key: _merge(base.get(key), value) for key, value in extra.items()}}
+    if isinstance(base, list | tuple) and isinstance(extra, list | tuple):
+        return [*base, *extra]
+    return extra
+
+
+def convert(document: object, kind: type[_T], source: str, text: str = "") -> _T:
+    try:
+        return msgspec.convert(document, kind, dec_hook=_decode)
+    except msgspec.ValidationError as error:
+        from fumehood.policy.problems import describe
+
+        raise PolicyError(describe(error, source, text)) from None
+
+
+def plain(section: object) -> Any:
+    """A section as a policy file would have it."""
+    return msgspec.to_builtins(section, enc_hook=str, str_keys=True)
+
+
+class Policy:
+    """What a sandbox may do. `Policy()` is the default: no network, a private copy, default limits.
+
+    The keywords are the file's sections: `Policy(network={"allow": ["example.com"]})`.
+    """
+
+    def __init__(self, **sections: Any) -> None:
+        self._fill(sections, "policy", os.getcwd())
+
+    def _fill(self, document: dict[str, Any], source: str, base: str, text: str = "") -> Self:
+        self.sections: Sections = convert(document, Sections, source, text)
+        self.isolation = self.sections.isolation
+        self.env = self.sections.env
+        self.workspace = self.sections.workspace
+        self.limits = self.sections.limits
+        self.network = self.sections.network
+        self.record = self.sections.record
+        self.source = source
+        self.base = base
+        self.text = text
+        self._document = document
+        return self
+
+    @classmethod
+    def parse(cls, text: str, *, source: str = "policy", base: str | os.PathLike[str] = ".") -> Self:
+        """Read a policy from TOML. Relative paths start at `base`."""
+        try:
+            document = tomllib.loads(text)
+        except tomllib.TOMLDecodeError as error:
+            curly = any(quote in text for quote in "\u201c\u201d\u2018\u2019")
+            hint = '; it has curly quotes, and TOML needs straight ones (")' if curly else ""
+            raise PolicyError(f"{source} is not valid TOML: {error}{hint}") from None
+        except (RecursionError, ValueError):
+            raise PolicyError(f"{source} is nested too deeply, or holds a huge number") from None
+        return cls.__new__(cls)._fill(document, source, os.path.abspath(base), text)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a policy file. Naming it is trusting it."""
+        path = os.fspath(path)
+        try:
+            with open(path, encoding="utf-8-sig") as file:
+                text = file.read(LARGEST_FILE + 1)
+        except OSError as error:
+            raise PolicyError(f"cannot read {path}: {error.strerror}; `fumehood init` writes one") from None
+        except UnicodeDecodeError:
+            raise PolicyError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        if len(text) > LARGEST_FILE:
+            raise PolicyError(f"{path} is over the limit of 1 MiB; use patterns such as *.example.com")
+        return cls.parse(text, source=path, base=os.path.dirname(path))
+
+    def widened(self, additions: Mapping[str, Any]) -> Self:
+        """This policy with more entries in its lists and other values replaced, as flags do."""
+        if not additions:
+            return self
+        merged = _merge(self._document, additions)
+        wider = type(self).__new__(type(self))._fill(merged, "the options", self.base)
+        wider.source = self.source
+        return wider
+
+    def without(self, section: str) -> Self:
+        rest = {name: value for name, value in self._document.items() if name != section}
+        return type(self).__new__(type(self))._fill(rest, self.source, self.base)
+
+    def path(self, written: str) -> str:
+        """Where a path in this policy points."""
+        return os.path.normpath(os.path.join(self.base, os.path.expanduser(written)))
+
+    def __repr__(self) -> str:
+        return f"Policy({', '.join(f'{key}={value!r}' for key, value in self._document.items())})"

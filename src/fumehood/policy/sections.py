@@ -1,0 +1,175 @@
+"""The sections of a policy file, and the checks that refuse a rule which could never work."""
+
+import re
+from ipaddress import ip_address
+from typing import Annotated, Literal, Self
+
+import msgspec
+
+from fumehood.policy import addresses, hosts
+from fumehood.policy.hosts import HostPattern
+from fumehood.policy.presets import PresetName
+from fumehood.policy.units import Duration, Size
+
+Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
+Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 22)]
+Text = Annotated[str, msgspec.Meta(min_length=1, pattern=r"^[^\x00]*\Z")]
+
+_LEAST_MEMORY = Size(32 << 20)  # the supervisor and a shell
+_LEAST_PROCESSES = 8
+
+
+class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class Misfit(ValueError):
+    """A value that does not fit with the rest of its section."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
+
+
+class Mount(Section, frozen=True):
+    source: Text
+    target: Text
+    writable: bool = False
+
+    def __post_init__(self) -> None:
+        parts = [part for part in self.target.split("/") if part]
+        if not self.target.startswith("/") or not parts or {".", ".."} & set(parts):
+            raise Misfit("target", f'{self.target!r} must be an absolute path, such as "/reference"')
+        if parts[0] in ("proc", "dev", "sys", "etc", "run", "workspace"):
+            raise Misfit("target", f'/{parts[0]} is the sandbox\'s own; choose a path such as "/reference"')
+
+
+class Workspace(Section, frozen=True):
+    mode: Literal["copy", "direct", "read-only"] = "copy"
+    show: tuple[Text, ...] = ()
+    mounts: tuple[Mount, ...] = ()
+    private: bool | None = None
+
+
+class CommandLimits(Section, frozen=True):
+    timeout: Duration | None = None
+    output: Size | None = None  # None: 256MiB where it is held in memory
+    memory: Size | None = None
+    processes: Count | None = None
+    cpu_time: Duration | None = None
+    disk: Size | None = None
+
+    @property
+    def watches_usage(self) -> bool:
+        return bool(self.memory or self.processes or self.cpu_time or self.disk)
+
+
+class Limits(Section, frozen=True):
+    memory: Size | None = None  # None: a share of the machine's
+    processes: Count = 4096
+    cpus: Annotated[float, msgspec.Meta(ge=0.01, le=4096)] | None = None
+    cpu_time: Duration | None = None
+    disk: Size = Size(32 << 30)
+    output: Size = Size(4 << 30)
+    timeout: Duration | None = None  # None: depends on whether a person is there
+    command: CommandLimits = CommandLimits()
+
+    def __post_init__(self) -> None:
+        if self.memory is not None and self.memory < _LEAST_MEMORY:
+            problem = f"{self.memory} is too little to start in; write at least {str(_LEAST_MEMORY)!r}"
+            raise Misfit("memory", problem)
+        if self.processes < _LEAST_PROCESSES:
+            raise Misfit("processes", f"that is too few to start with; write at least {_LEAST_PROCESSES}")
+
+
+class Name(str):
+    @classmethod
+    def parse(cls, value: object) -> Self:
+        name = hosts.canonical(str(value))
+        if hosts.is_address(name) or hosts.is_localhost(name):
+            raise ValueError(f"{value!r} cannot be pinned; only a name other than localhost can")
+        return cls(name)
+
+
+class Pin(str):
+    @classmethod
+    def parse(cls, value: object) -> Self:
+        try:
+            address = str(ip_address(str(value)))
+        except ValueError:
+            raise ValueError(f'{value!r} is not an IP address; write one such as "127.0.0.1"') from None
+        if addresses.kind_of(address) == "forbidden":
+            raise ValueError(f"{value} is a link-local, metadata or reserved address, and is never reached")
+        return cls(address)
+
+
+class Network(Section, frozen=True):
+    allow: tuple[HostPattern, ...] = ()
+    write: tuple[HostPattern, ...] = ()
+    unlisted: Literal["deny", "ask"] = "deny"
+    deny: tuple[HostPattern, ...] = ()
+    tunnel: tuple[HostPattern, ...] = ()
+    presets: tuple[PresetName, ...] = ()
+    packages: Literal["any"] = "any"
+    host_ports: tuple[Port, ...] = ()
+    internal: tuple[HostPattern, ...] = ()
+    resolve: dict[Name, Pin] = {}
+    ca_files: tuple[Text, ...] = ()
+
+    def __post_init__(self) -> None:
+        for key in ("allow", "write", "tunnel"):
+            for index, pattern in enumerate(getattr(self, key)):
+                if problem := self._unreachable(key, pattern):
+                    raise Misfit(f"{key}[{index}]", problem)
+        if any(pattern.host == "*" for pattern in self.internal):
+            raise Misfit("internal", '"*" would open your whole network; name the hosts')
+
+    def _unreachable(self, key: str, pattern: HostPattern) -> str | None:
+        host, port = pattern.host, pattern.port
+        if hosts.is_localhost(host):
+            return (
+                f'"{pattern}" is the sandbox\'s own loopback, which needs no rule; to reach this '
+                f"machine's, use --host-port {port or 'PORT'} or host_ports = [{port or 'PORT'}]"
+            )
+        if key == "tunnel" and not port:
+            return f'a tunnel needs a port; write "{pattern}:22", for example'
+        kind = addresses.kind_of(host) if hosts.is_address(host) else "public"
+        if kind == "forbidden":
+            return f"{host} is a link-local, metadata or reserved address, and is never reached"
+        if kind == "private" and not any(entry.names(host) for entry in self.internal):
+            return f'{host} is a private address; add internal = ["{hosts.authority(host, None)}"] as well'
+        return None
+
+
+class Keep(Section, frozen=True):
+    runs: Count = 200
+    age: Duration | None = None
+    size: Size = Size(5 << 30)
+
+
+class Record(Section, frozen=True):
+    keep: Keep = Keep()
+    content: bool = True
+
+
+def check_variable(name: object, value: object) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"[^=\x00\s]+", name):
+        raise ValueError(f"{name!r} is not a variable's name")
+    if not isinstance(value, str) or "\0" in value:
+        raise ValueError(f"the value of {name} must be text with no NUL in it")
+
+
+class Sections(Section, frozen=True):
+    isolation: Literal["process", "gvisor", "vm"] = "process"
+    env: dict[str, str] = {}
+    workspace: Workspace = Workspace()
+    limits: Limits = Limits()
+    network: Network = Network()
+    record: Record = Record()
+
+    def __post_init__(self) -> None:
+        for name, value in self.env.items():
+            try:
+                check_variable(name, value)
+            except ValueError as error:
+                raise Misfit("env", str(error)) from None
