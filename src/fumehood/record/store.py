@@ -1,0 +1,139 @@
+"""Runs: finding, reading and removing them."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from fumehood.errors import RecordError
+from fumehood.policy.sections import Keep
+from fumehood.record import chain
+from fumehood.record.database import Database
+from fumehood.record.home import remove_tree, state_home
+from fumehood.text import one_line
+
+Status = Literal["running", "finished", "failed", "timeout", "limit", "stopped", "killed"]
+ChangeState = Literal["none", "pending", "applied", "discarded"]
+_PAGE = 1000
+
+
+class Run(msgspec.Struct, frozen=True):
+    number: int
+    id: str
+    started: float
+    ended: float | None
+    status: Status
+    title: str
+    project: str | None
+    exit_code: int | None
+    changes: ChangeState
+    changed_files: int
+    events: int
+    head: str
+    size: int
+
+
+def _run(row: sqlite3.Row) -> Run:
+    return Run(**{**row, "project": row["project"] and os.fsdecode(row["project"])})
+
+
+class Store:
+    def __init__(self, home: Path | None = None) -> None:
+        self.home = home or state_home()
+        self.database = Database(self.home / "record.db")
+
+    def artifacts(self, run: str) -> Path:
+        return self.home / "runs" / run
+
+    def create(self, run: str, title: str, project: str | None) -> Run:
+        values = (run, time.time(), one_line(title), project and os.fsencode(project), run)
+        with self.database.writing() as db:
+            db.execute("INSERT INTO runs (id, started, title, project, head) VALUES (?, ?, ?, ?, ?)", values)
+        return self._select("WHERE id = ?", run)[0]
+
+    def _select(self, clause: str, *values: object) -> list[Run]:
+        with self.database.reading() as db:
+            return [_run(row) for row in db.execute(f"SELECT * FROM runs {clause}", values)]
+
+    def runs(self) -> list[Run]:
+        """Newest first."""
+        return self._select("ORDER BY number DESC")
+
+    def get(self, run: str) -> Run | None:
+        return next(iter(self._select("WHERE id = ?", run)), None)
+
+    def find(self, name: str) -> Run:
+        """By id, unique prefix, or "last"."""
+        name = one_line(name)
+        if name == "last":
+            found = self._select("ORDER BY number DESC LIMIT 1")
+        else:
+            found = self._select("WHERE substr(id, 1, ?) = ? LIMIT 2", len(name), name) if name else []
+        if len(found) == 1:
+            return found[0]
+        problem = f"more than one run starts with {name!r}" if found else f"there is no run {name!r}"
+        raise RecordError(f"{problem}; `fumehood runs list` shows them")
+
+    def lines(self, run: Run, containing: str = "") -> Iterator[bytes]:
+        """The run's events as stored, a page at a time so that a long record needs little memory."""
+        query = """SELECT seq, CAST(line AS BLOB) FROM events
+            WHERE run = ? AND seq > ? AND instr(CAST(line AS BLOB), ?) ORDER BY seq LIMIT ?"""
+        after = -(1 << 63)
+        while True:
+            with self.database.reading() as db:
+                rows = db.execute(query, (run.number, after, containing.encode(), _PAGE)).fetchall()
+            yield from (row[1] for row in rows)
+            if len(rows) < _PAGE:
+                return
+            after = rows[-1][0]
+
+    def events(self, run: Run, kind: str = "", containing: str = "") -> Iterator[dict[str, Any]]:
+        """Those whose type starts with `kind`."""
+        for line in self.lines(run, containing or f'"type":"{kind}'):
+            try:
+                event = msgspec.json.decode(line, type=dict[str, Any])
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                raise RecordError(f"run {run.id} has a damaged event; see `fumehood runs verify`") from None
+            if event.get("type", "").startswith(kind):
+                yield event
+
+    def verify(self, run: Run) -> str | None:
+        """What is wrong with the run's events, if anything."""
+        lines = self.lines(run)
+        if run.ended is None:  # it may have gone on since `run` was read
+            lines = (line for _, line in zip(range(run.events), lines, strict=False))
+        if problem := chain.check(run.id, lines, run.events, run.head):
+            return problem
+        if run.ended is not None and not any(self.events(run, "run.end")):
+            return "the run has ended, but its closing event is missing: the record was truncated"
+        return None
+
+    def remove(self, run: Run) -> None:
+        remove_tree(self.artifacts(run.id))
+        with self.database.writing() as db:
+            db.execute("DELETE FROM events WHERE run = ?", (run.number,))
+            db.execute("DELETE FROM runs WHERE number = ?", (run.number,))
+
+    def prune(self, keep: Keep) -> None:
+        """Drop the oldest runs past any cap. The newest, live ones and those with pending changes stay."""
+        oldest = time.time() - keep.age if keep.age else 0
+        newer = "OVER (ORDER BY number DESC)"
+        ranked = f"SELECT number, row_number() {newer} AS place, sum(size) {newer} AS total FROM runs"
+        clause = f"""WHERE ended IS NOT NULL AND changes != 'pending' AND number IN (
+            SELECT number FROM ({ranked}) AS ranked
+            WHERE place > 1 AND (place > ? OR total > ?) UNION SELECT number FROM runs WHERE ended < ?)"""
+        for run in self._select(clause, keep.runs, int(keep.size), oldest):
+            self.remove(run)
+
+    def trust(self, path: str, digest: str) -> None:
+        with self.database.writing() as db:
+            db.execute("INSERT OR REPLACE INTO trusted VALUES (?, ?)", (os.fsencode(path), digest))
+
+    def trusted_digest(self, path: str) -> str | None:
+        with self.database.reading() as db:
+            row = db.execute("SELECT digest FROM trusted WHERE path = ?", (os.fsencode(path),)).fetchone()
+        return str(row[0]) if row else None
