@@ -1,0 +1,31 @@
+"""The supervisor's event loop."""
+
+from __future__ import annotations
+
+import select
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+
+class Loop:
+    """Calls back when a descriptor is ready. One that is both read and written is duplicated first."""
+
+    def __init__(self) -> None:
+        self._poller = select.epoll()
+        self._callbacks: dict[int, Callable[[], None]] = {}
+
+    def watch(self, fd: int, callback: Callable[[], None], *, write: bool = False) -> None:
+        if fd not in self._callbacks:
+            self._poller.register(fd, select.EPOLLOUT if write else select.EPOLLIN)
+        self._callbacks[fd] = callback
+
+    def forget(self, fd: int) -> None:
+        if self._callbacks.pop(fd, None):
+            self._poller.unregister(fd)
+
+    def turn(self) -> None:
+        for fd, _ in self._poller.poll():
+            if callback := self._callbacks.get(fd):
+                callback()

@@ -1,0 +1,132 @@
+"""What a tier must supply. `tests/isolation/test_backend.py` is the suite that each one passes."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from fumehood.gateway.streams import Stream
+from fumehood.policy.actions import Compartment
+
+USER = "agent"
+HOME = "/home/agent"
+WORKSPACE = "/workspace"  # the workspace itself if there is no project, else a link to it
+OWN_FILES = "/run/fumehood"  # the guest's code and the gateway's certificate
+Enforcement = Literal["enforced", "watched", "none"]
+
+
+@dataclass(frozen=True)
+class Volume:
+    """A host path that the code compartment sees.
+
+    own:    a folder under disk/ in the scratch folder; writable unless `read_only`
+    shared: a host path itself; writable unless `read_only`
+    layer:  a host folder that looks writable, while writes stay with the sandbox
+    hidden: covers a path within another volume with an empty file or folder, as `source` is one
+    """
+
+    kind: Literal["own", "shared", "layer", "hidden"]
+    source: str
+    target: str
+    read_only: bool = False
+
+
+@dataclass(frozen=True)
+class Resources:
+    """For the whole sandbox, browser included."""
+
+    memory: int
+    processes: int
+    cpus: float | None
+    disk: int
+
+
+@dataclass(frozen=True)
+class BootSpec:
+    """What is fixed at boot. It names no policy, run or content, so a booted sandbox can wait for those."""
+
+    home: Path  # the state folder: a place for caches, and never visible inside
+    scratch: Path  # all that the sandbox writes lies below it; the caller removes it
+    root_certificate: bytes
+    resources: Resources
+    workspace: str = WORKSPACE
+    volumes: tuple[Volume, ...] = ()
+
+
+@dataclass
+class Usage:
+    """As seen from outside. A value that the tier enforces itself may be left at zero."""
+
+    memory: int = 0
+    processes: int = 0
+    cpu_seconds: float = 0
+
+
+class Machine(ABC):
+    """One sandbox's compartments. Whatever happens to the owner's process, none outlives it."""
+
+    enforcement: dict[str, Enforcement]  # for memory, processes and cpus
+    mechanism: str  # how, in a few words
+    environment: dict[str, str]  # what commands need: PATH, HOME, certificates, toolchains
+    volumes: tuple[Volume, ...]  # all that the code compartment sees of the host, for the record
+    shell: str
+    python: str  # the supervisor's interpreter, for a sandbox that has no other
+    direct_access: bool  # whether `own` volumes can be read from the host while the sandbox runs
+
+    @abstractmethod
+    async def start(self, compartment: Compartment) -> None:
+        """Start a compartment's supervisor, in a network of its own with loopback alone."""
+
+    @abstractmethod
+    async def connect(self, compartment: Compartment) -> Stream:
+        """A new control stream to the supervisor. The one before must have ended."""
+
+    @abstractmethod
+    def take_socket(self, compartment: Compartment) -> Stream:
+        """The socket that the supervisor says it has handed over. OSError if there is none.
+
+        A tier that has only streams starts its supervisor so that it relays instead.
+        """
+
+    @abstractmethod
+    async def why_ended(self, compartment: Compartment, *, answered: bool) -> str:
+        """The cause and the remedy, once a control stream has broken, before its first answer or after."""
+
+    @abstractmethod
+    def browser_command(self) -> list[str]:
+        """Chromium, as the browser compartment finds it. HostError if there is none."""
+
+    @abstractmethod
+    def hits(self) -> dict[str, int]:
+        """By enforced limit, how often it has struck. Quick."""
+
+    @abstractmethod
+    def usage(self) -> Usage:
+        """Blocks; safe to call from a thread."""
+
+    @abstractmethod
+    def disk_bound(self) -> int:
+        """The most bytes that the sandbox can have on disk. Quick."""
+
+    @abstractmethod
+    def disk_used(self, *, at_most: int) -> int:
+        """Bytes on disk. Blocks. May return `disk_bound` if that is within `at_most`."""
+
+    @property
+    @abstractmethod
+    def file_owner(self) -> int | None:
+        """Who must own what the host puts into an `own` volume, if not the host's own user."""
+
+    @abstractmethod
+    async def stop(self, compartment: Compartment) -> None:
+        """End every process of a compartment, and return once they are gone."""
+
+    @abstractmethod
+    async def destroy(self) -> None:
+        """Stop all compartments, and release all but the scratch folder. Safe to repeat."""
+
+
+class Backend(ABC):
+    @abstractmethod
+    def prepare(self, spec: BootSpec) -> Machine:
+        """A machine with nothing started. Raises HostError if this host cannot confine."""

@@ -1,0 +1,169 @@
+"""Cgroups for a sandbox: beneath the one that fumehood is in, or in a scope that systemd delegates."""
+
+import contextlib
+import functools
+import itertools
+import os
+import time
+from typing import NamedTuple
+
+from fumehood.isolation.backend import Resources
+from fumehood.isolation.process.host import read_setting
+from fumehood.isolation.process.keeper import CGROUP_PREFIX, sweep_cgroups
+from fumehood.isolation.process.syscalls import write
+
+LIMITS = {"memory": "memory", "pids": "processes", "cpu": "cpus"}  # controller -> the limit it enforces
+_PERIOD_MICROSECONDS = 100_000
+_LEAF = "fumehood.owner"
+_SCOPE_SECONDS = 2
+_numbers = itertools.count()
+
+
+class Parents(NamedTuple):
+    version: int
+    folders: dict[str, str]  # by controller
+
+
+def _memberships(pid: int) -> dict[str, str]:
+    """Where a process is, by v1 controller; v2 has the empty name."""
+    places: dict[str, str] = {}
+    for line in read_setting(f"/proc/{pid}/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        places |= dict.fromkeys(controllers.split(","), path)
+    folders = {}
+    for line in read_setting("/proc/self/mountinfo").splitlines():
+        if " - cgroup" in line:
+            fields = line.split()
+            root, mounted = fields[3].rstrip("/"), fields[4]
+            for name in [""] if fields[-3] == "cgroup2" else fields[-1].split(","):
+                if name in places and f"{places[name]}/".startswith(f"{root}/"):
+                    folders[name] = os.path.normpath(mounted + places[name].removeprefix(root))
+    return folders
+
+
+def _claim(folder: str, ours: set[int]) -> dict[str, str]:
+    """Turn on a v2 cgroup's controllers for its children. That needs it to hold no process itself."""
+    if os.path.basename(folder) == _LEAF:  # we, or the process that started us, did this before
+        folder = os.path.dirname(folder)
+    wanted = set(LIMITS) & set(read_setting(f"{folder}/cgroup.controllers").split())
+    if not wanted or not os.access(folder, os.W_OK) or not os.access(f"{folder}/cgroup.procs", os.W_OK):
+        return {}
+    enabled = wanted & set(read_setting(f"{folder}/cgroup.subtree_control").split())
+    if not enabled and set(map(int, read_setting(f"{folder}/cgroup.procs").split())) <= ours:
+        with contextlib.suppress(OSError):
+            os.makedirs(f"{folder}/{_LEAF}", exist_ok=True)
+            for pid in ours:
+                write(f"{folder}/{_LEAF}/cgroup.procs", str(pid))
+            write(f"{folder}/cgroup.subtree_control", " ".join(f"+{name}" for name in wanted))
+            enabled = wanted
+    return dict.fromkeys(enabled, folder)
+
+
+def _delegated_scope(keeper: int) -> str | None:
+    """Ask systemd for a scope that holds the keeper. It goes when the keeper does."""
+    if not os.path.isdir("/run/systemd/system"):
+        return None
+    import subprocess
+
+    unit = f"fumehood{keeper}.scope"
+    manager = ["org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"]
+    properties = [
+        "PIDs",
+        "au",
+        "1",
+        str(keeper),
+        "Delegate",
+        "b",
+        "true",
+        "CollectMode",
+        "s",
+        "inactive-or-failed",
+    ]
+    call = ["call", *manager, "StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail", "3", *properties, "0"]
+    try:
+        busctl = ["busctl", "--user" if os.geteuid() else "--system", "--quiet"]
+        subprocess.run(busctl + call, capture_output=True, check=True, timeout=_SCOPE_SECONDS)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    deadline = time.monotonic() + _SCOPE_SECONDS
+    while time.monotonic() < deadline:
+        if (folder := _memberships(keeper).get("", "")).endswith(unit):
+            return folder
+        time.sleep(0.002)
+    return None
+
+
+@functools.lru_cache(maxsize=1)
+def find_parents(keeper: int) -> Parents:
+    """Where this process may create cgroups. There may be nowhere."""
+    own = _memberships(os.getpid())
+    parents = Parents(
+        1, {name: own[name] for name in LIMITS if name in own and os.access(own[name], os.W_OK)}
+    )
+    if "" in own and "memory" not in own:
+        folders = _claim(own[""], {os.getpid(), keeper})
+        if not folders and (scope := _delegated_scope(keeper)):
+            folders = _claim(scope, {keeper})
+        parents = Parents(2, folders)
+    for folder in set(parents.folders.values()):
+        sweep_cgroups(folder)
+    return parents
+
+
+def _settings(version: int, controller: str, resources: Resources) -> dict[str, object]:
+    """The first file must take its value. The others do not exist on every kernel."""
+    if controller == "pids":
+        return {"pids.max": resources.processes}
+    if controller == "cpu":
+        quota = int((resources.cpus or 0) * _PERIOD_MICROSECONDS)
+        return {"cpu.cfs_quota_us": quota} if version == 1 else {"cpu.max": f"{quota} {_PERIOD_MICROSECONDS}"}
+    if version == 2:
+        return {"memory.max": resources.memory, "memory.swap.max": 0}
+    memory = resources.memory
+    return {"memory.limit_in_bytes": memory, "memory.memsw.limit_in_bytes": memory, "memory.swappiness": 0}
+
+
+class Cgroups:
+    def __init__(self, parents: Parents, resources: Resources) -> None:
+        self.version = parents.version
+        self.folders: dict[str, str] = {}  # by controller; those that took their limit
+        self._made: set[str] = set()
+        name = f"{CGROUP_PREFIX}{os.getpid()}-{next(_numbers)}-{os.urandom(2).hex()}"
+        for controller, parent in parents.folders.items():
+            if controller != "cpu" or resources.cpus:
+                with contextlib.suppress(OSError):  # then that limit is watched, and the record says so
+                    self._limit(controller, f"{parent}/{name}", resources)
+
+    def _limit(self, controller: str, folder: str, resources: Resources) -> None:
+        if folder not in self._made:
+            os.mkdir(folder)
+            self._made.add(folder)
+        for file, value in _settings(self.version, controller, resources).items():
+            write(f"{folder}/{file}", str(value))
+            self.folders[controller] = folder
+
+    @property
+    def entrances(self) -> list[str]:
+        """In v1, a lone thread that writes itself to `tasks` skips a global lock worth 10 ms."""
+        return [f"{folder}/{'tasks' if self.version == 1 else 'cgroup.procs'}" for folder in self._made]
+
+    def hits(self) -> dict[str, int]:
+        counters = {
+            "memory": ("memory.oom_control" if self.version == 1 else "memory.events", "oom_kill"),
+            "pids": ("pids.events", "max"),
+        }
+        found = {}
+        for controller, (file, key) in counters.items():
+            if controller in self.folders:
+                words = read_setting(f"{self.folders[controller]}/{file}").split()
+                found[LIMITS[controller]] = int(words[words.index(key) + 1]) if key in words else 0
+        return found
+
+    def remove(self) -> bool:
+        """False while the kernel still counts a process that has ended."""
+        for folder in list(self._made):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+            if not os.path.exists(folder):
+                self._made.discard(folder)
+        return not self._made

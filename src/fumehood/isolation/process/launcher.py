@@ -1,0 +1,88 @@
+"""What a freshly cloned child does before it becomes bubblewrap. Runs in the keeper's interpreter.
+
+It owns new user, mount, process and network namespaces, and is the first process of them: when it ends,
+the kernel ends everything below it, whatever the sandbox has done. bubblewrap nests the sandbox within.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+
+from fumehood.isolation.process import loopback, syscalls
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+STAGE = "/dev/pts"  # always there, and never itself the source of a mount
+SECCOMP_FD = 5
+
+
+def launch(plan: dict[str, Any], door: int, errors: int, trees: dict[int, int]) -> NoReturn:
+    """`trees` holds, by their place in the plan, the sources whose owners the keeper has mapped."""
+    os.dup2(errors, 2)
+    for path in plan["join"]:
+        syscalls.write(path, "0")
+    if plan["cpus"]:
+        os.sched_setaffinity(0, plan["cpus"])
+    syscalls.mount("none", "/", flags=syscalls.RECURSIVE | syscalls.PRIVATE)
+    syscalls.mount("proc", "/proc", "proc", syscalls.NO_SUID | syscalls.NO_DEVICES | syscalls.NO_EXEC)
+    resets = loopback.configure()
+    syscalls.mount("tmpfs", STAGE, "tmpfs", options="mode=755,size=64k")
+    for number, step in enumerate(plan["stage"]):
+        _stage(step, f"{STAGE}/{number}", trees.get(number), plan["drop_to"])
+    seccomp = os.open(plan["seccomp"], os.O_RDONLY)
+    program = os.open(plan["argv"][0], os.O_RDONLY)
+    if plan["drop_to"]:
+        os.setgroups([])
+        os.setresgid(*[plan["drop_to"]] * 3)
+        os.setresuid(*[plan["drop_to"]] * 3)
+    kept = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 10) for fd in (door, resets, seccomp, program)]
+    for target, fd in zip((3, 4, SECCOMP_FD, 6), kept, strict=True):
+        os.dup2(fd, target)
+    # By descriptor, because the user that we have become may not be able to follow its path.
+    os.set_inheritable(6, os.pread(6, 2, 0) == b"#!")  # a wrapper script's interpreter must open it again
+    os.execve(6, plan["argv"], {})
+
+
+def _stage(step: dict[str, Any], place: str, tree: int | None, drop_to: int) -> None:
+    """Put a source where bubblewrap can reach it, even as a user who cannot enter the folders above it."""
+    if os.path.isdir(step["source"]):
+        os.mkdir(place)
+    else:
+        os.mknod(place)
+    if tree is not None:
+        syscalls.attach_tree(tree, place)
+    elif not step.get("upper"):
+        syscalls.mount(step["source"], place, flags=syscalls.BIND | syscalls.RECURSIVE)
+    if not step.get("upper"):
+        return None
+    # Without mapped owners, a layer of root's files could not be written to.
+    if tree is not None or not drop_to:
+        try:
+            return _overlay(step["source"] if tree is None else place, step["upper"], step["work"], place)
+        except OSError:
+            pass  # as in a container, whose own disk is an overlay already
+    _copy(step["source"], step["upper"], drop_to)
+    return syscalls.mount(step["upper"], place, flags=syscalls.BIND)
+
+
+def _overlay(lower: str, upper: str, work: str, place: str) -> None:
+    # By descriptor, since options cannot hold every path. Volatile spares a sync of the disk at the end.
+    fds = [os.open(path, os.O_PATH) for path in (lower, upper, work)]
+    folders = "lowerdir=/proc/self/fd/{},upperdir=/proc/self/fd/{},workdir=/proc/self/fd/{}".format(*fds)
+    try:
+        syscalls.mount("overlay", place, "overlay", options=f"{folders},userxattr,volatile")
+    finally:
+        for fd in fds:
+            os.close(fd)
+
+
+def _copy(source: str, target: str, owner: int) -> None:
+    commands = [["cp", "-RPT", "--reflink=auto", "--preserve=mode,timestamps", "--", source, target]]
+    if owner:
+        commands.append(["chown", "-hRP", f"{owner}:{owner}", "--", target])
+    for command in commands:
+        if os.waitpid(os.posix_spawnp(command[0], command, {}), 0)[1]:
+            raise OSError(0, f"copy {source}")

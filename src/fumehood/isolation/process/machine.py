@@ -1,0 +1,232 @@
+"""The process tier's backend."""
+
+import asyncio
+import contextlib
+import math
+import os
+import signal
+import socket
+from typing import Any
+
+from fumehood.errors import HostError
+from fumehood.gateway.streams import Stream
+from fumehood.isolation.backend import HOME, USER, Backend, BootSpec, Machine, Usage, Volume
+from fumehood.isolation.process import cgroups, host, meter, summon, toolchains
+from fumehood.isolation.process.image import CERTIFICATE_ENVIRONMENT, image_for
+from fumehood.isolation.process.plan import Plan, host_volumes, with_interpreter
+from fumehood.policy.actions import Compartment
+from fumehood.text import harmless
+
+_REMOVAL_TRIES = 200
+
+
+async def _readable(fd: int) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(fd, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(fd)
+
+
+class _Launched:
+    """A compartment's first process, as the keeper started it."""
+
+    def __init__(self) -> None:
+        self.door, self.far_door = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.errors, self.far_errors = socket.socketpair()
+        self.door.setblocking(False)
+        self.errors.setblocking(False)
+        self.pid = 0
+        self._pidfd = -1
+        self._launching: asyncio.Task[bool] | None = None
+        self._stopping: asyncio.Task[None] | None = None
+
+    async def launch(self, plan: dict[str, Any]) -> bool:
+        # Once asked, the keeper starts it; so even a cancelled caller must learn what there is to stop.
+        self._launching = asyncio.create_task(self._launch(plan))
+        return await asyncio.shield(self._launching)
+
+    async def _launch(self, plan: dict[str, Any]) -> bool:
+        import json  # not msgspec: a path need not be UTF-8
+
+        reply, far_reply = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with reply:
+            with far_reply, self.far_door, self.far_errors, open(os.memfd_create("plan"), "w") as file:
+                file.write(json.dumps(plan))
+                file.flush()
+                fds = [each.fileno() for each in (file, self.far_door, self.far_errors, far_reply)]
+                socket.send_fds(summon.keeper()[1], [b"."], fds)  # type: ignore[arg-type]
+            await _readable(reply.fileno())
+            pid, fds = _receive(reply)
+        if fds:
+            self.pid, self._pidfd = int(pid), fds[0]
+        return bool(fds)
+
+    def output(self) -> str:
+        try:
+            return harmless(self.errors.recv(8192).decode(errors="replace"))
+        except OSError:
+            return ""
+
+    async def stop(self) -> None:
+        self._stopping = self._stopping or asyncio.create_task(self._stop())
+        await asyncio.shield(self._stopping)
+
+    async def _stop(self) -> None:
+        if self._launching and not self._launching.done():
+            await asyncio.wait([self._launching])
+        if self._pidfd >= 0:
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+            await _readable(self._pidfd)  # the kernel reports it only when all below it have gone
+            os.close(self._pidfd)
+        self.door.close()
+        self.errors.close()
+
+
+def _receive(sock: socket.socket) -> tuple[bytes, list[int]]:
+    """One descriptor at most; the kernel closes any more that a hostile sender adds."""
+    data, rights, _, _ = sock.recvmsg(32, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
+    return data, [memoryview(item).cast("i")[0] for _, kind, item in rights if kind == socket.SCM_RIGHTS]
+
+
+class ProcessMachine(Machine):
+    def __init__(self, spec: BootSpec, *, streams_only: bool) -> None:
+        self._spec = spec
+        self._bubblewrap = host.find_bubblewrap(spec.workspace)
+        self._drop_to = host.user_to_become()
+        self._image = image_for(spec.home, spec.root_certificate)
+        self._launched: dict[Compartment, _Launched] = {}
+        self.direct_access = not streams_only
+        self.python = summon.PYTHON
+        self.shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+
+        tools = toolchains.find(spec.workspace)
+        identity = {"HOME": HOME, "USER": USER, "LOGNAME": USER, "SHELL": self.shell, "LANG": "C.UTF-8"}
+        self.environment = identity | CERTIFICATE_ENVIRONMENT | tools.environment
+        self.volumes = host_volumes(spec, with_interpreter(tools.mounts), [self._temp("tmp"), *spec.volumes])
+        self._shared = [each.source for each in spec.volumes if each.kind == "shared" and not each.read_only]
+        (spec.scratch / "disk").mkdir(exist_ok=True)
+        self._disk = meter.DiskMeter(str(spec.scratch / "disk"), self._shared)
+
+        self._parents = cgroups.find_parents(summon.keeper()[0])
+        self._cgroups = cgroups.Cgroups(self._parents, spec.resources)
+        self.enforcement = {
+            limit: "enforced" if controller in self._cgroups.folders else "watched"
+            for controller, limit in cgroups.LIMITS.items()
+        }
+        self.mechanism = f"cgroup v{self._cgroups.version}" if self._cgroups.folders else "no cgroup"
+        self._cpus: set[int] = set()
+        if spec.resources.cpus is None:
+            self.enforcement["cpus"] = "none"
+        elif self.enforcement["cpus"] == "watched":
+            import random
+
+            available = sorted(os.sched_getaffinity(0))
+            self._cpus = set(random.sample(available, min(math.ceil(spec.resources.cpus), len(available))))
+
+    def _temp(self, name: str) -> Volume:
+        return Volume("own", str(self._spec.scratch / "disk" / name), "/tmp")
+
+    def browser_command(self) -> list[str]:
+        return [host.find_browser()]
+
+    async def start(self, compartment: Compartment) -> None:
+        volumes, profile = self.volumes, "sharing" if self._shared else "code"
+        if compartment == "browser":
+            folder = os.path.dirname(host.find_browser())
+            programs = with_interpreter([] if toolchains.is_within(folder, toolchains.SYSTEM) else [folder])
+            fonts = [path for path in ("/var/cache/fontconfig",) if os.path.isdir(path)]
+            spec = self._spec
+            volumes = host_volumes(spec, programs + fonts, [self._temp(f"browser-{os.urandom(4).hex()}")])
+            profile = "browser"
+        plan = Plan(self._spec, self._image, self._drop_to)
+        transport = "sockets" if self.direct_access else "streams"
+        arguments = plan.arguments(volumes, nesting=compartment == "browser", transport=transport)
+        launched = self._launched[compartment] = _Launched()
+        started = await launched.launch(
+            {
+                "argv": [self._bubblewrap, *arguments],
+                "stage": plan.stage,
+                "seccomp": str(self._image / f"{profile}.bpf"),
+                "drop_to": self._drop_to,
+                "join": self._cgroups.entrances,
+                "cgroup_parents": list(self._parents.folders.values()),
+                "cpus": list(self._cpus),
+            }
+        )
+        if not started:
+            raise HostError(host.explain_failed_start(launched.output()))
+
+    async def connect(self, compartment: Compartment) -> Stream:
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.suppress(OSError):  # a dead compartment shows as the stream's end
+            socket.send_fds(self._launched[compartment].door, [b"."], [theirs.fileno()])
+        return Stream(ours)
+
+    def take_socket(self, compartment: Compartment) -> Stream:
+        _, fds = _receive(self._launched[compartment].door)
+        if not fds:
+            raise ConnectionResetError
+        try:
+            sock = socket.socket(fileno=fds[0])
+        except OSError:
+            os.close(fds[0])
+            raise
+        if sock.family not in (socket.AF_INET, socket.AF_INET6) or sock.type != socket.SOCK_STREAM:
+            sock.close()
+            raise ConnectionResetError
+        return Stream(sock)
+
+    async def why_ended(self, compartment: Compartment, *, answered: bool) -> str:
+        launched = self._launched.get(compartment)
+        output = launched.output() if launched else ""
+        if not answered:
+            return host.explain_failed_start(output)
+        said = f": {output.strip().splitlines()[-1][:300]}" if output.strip() else ""
+        return f"the {compartment} compartment's supervisor has ended{said}; start a new sandbox"
+
+    def _pids(self) -> list[int]:
+        return [launched.pid for launched in list(self._launched.values()) if launched.pid]
+
+    def hits(self) -> dict[str, int]:
+        return self._cgroups.hits()
+
+    def usage(self) -> Usage:
+        for pid in self._pids() if self._cpus else ():
+            meter.confine_to_cpus(pid, self._cpus)
+        watched = self.enforcement["memory"] == "watched"
+        return meter.sample(self._pids(), self._spec.resources.memory if watched else None)
+
+    def disk_bound(self) -> int:
+        return self._disk.bound()
+
+    def disk_used(self, *, at_most: int) -> int:
+        return self._disk.used(self._pids(), at_most)
+
+    @property
+    def file_owner(self) -> int | None:
+        return self._drop_to or None
+
+    async def stop(self, compartment: Compartment) -> None:
+        if launched := self._launched.get(compartment):
+            await launched.stop()
+            if self._launched.get(compartment) is launched:
+                del self._launched[compartment]
+
+    async def destroy(self) -> None:
+        await asyncio.gather(*map(self.stop, list(self._launched)))
+        for _ in range(_REMOVAL_TRIES):  # after that, the keeper's last sweep takes them
+            if self._cgroups.remove():
+                return
+            await asyncio.sleep(0.005)
+
+
+class ProcessBackend(Backend):
+    def __init__(self, *, streams_only: bool = False) -> None:
+        """`streams_only` gives up handed-over sockets and direct file access, as a VM would have to."""
+        self._streams_only = streams_only
+
+    def prepare(self, spec: BootSpec) -> Machine:
+        return ProcessMachine(spec, streams_only=self._streams_only)

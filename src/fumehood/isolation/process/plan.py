@@ -1,0 +1,106 @@
+"""Lays out a compartment: the mounts that the launcher stages, and bubblewrap's arguments."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fumehood.isolation.backend import OWN_FILES, WORKSPACE, BootSpec, Volume
+from fumehood.isolation.process import toolchains
+from fumehood.isolation.process.image import HOSTNAME
+from fumehood.isolation.process.keeper import INSIDE_ID
+from fumehood.isolation.process.launcher import SECCOMP_FD, STAGE
+from fumehood.isolation.process.summon import PYTHON
+from fumehood.isolation.process.toolchains import SYSTEM, is_within
+
+_START = (
+    f"import sys; sys.path.append('{OWN_FILES}'); import fumehood.guest.supervisor as s; s.main(sys.argv[1])"
+)
+_CPU_FACTS = "/sys/devices/system/cpu"  # numerical libraries refuse to load without them
+_LOCAL_SETTINGS = ("/usr/etc", "/usr/local/etc")  # where a global npmrc and the like keep tokens
+
+
+def host_volumes(spec: BootSpec, programs: Sequence[str], others: Sequence[Volume]) -> tuple[Volume, ...]:
+    """All that a compartment sees of the host, outermost first."""
+    system = [path for path in (*SYSTEM, _CPU_FACTS) if os.path.isdir(path) and not os.path.islink(path)]
+    volumes = [Volume("shared", path, path, read_only=True) for path in (*system, *programs)]
+    volumes += others
+    private = [
+        str(spec.home),
+        *(path for path in _LOCAL_SETTINGS if os.path.isdir(path) and os.listdir(path)),
+    ]
+    for volume in [each for each in volumes if each.kind in ("shared", "layer")]:
+        source = os.path.realpath(volume.source)
+        # A project or a HOME under /usr must not show through the mount of /usr.
+        nested = [spec.workspace, os.path.expanduser("~")] if volume.source in system else []
+        for path in filter(os.path.isdir, private + nested):
+            target = volume.target + path.removeprefix(source)
+            if is_within(path, [source]) and all(each.target != target for each in volumes):
+                volumes.append(Volume("hidden", path, target, read_only=True))
+    return tuple(sorted(volumes, key=lambda volume: volume.target.count("/")))
+
+
+class Plan:
+    def __init__(self, spec: BootSpec, image: Path, drop_to: int) -> None:
+        self._spec = spec
+        self._image = image
+        self._drop_to = drop_to
+        self.stage: list[dict[str, Any]] = []
+
+    def own_folder(self, path: Path) -> str:
+        path.mkdir(parents=True, exist_ok=True)
+        if self._drop_to:
+            os.chown(path, self._drop_to, self._drop_to)
+        return str(path)
+
+    def _staged(self, source: str, **step: object) -> str:
+        if not step and (not self._drop_to or source in SYSTEM or source == _CPU_FACTS):
+            return source
+        self.stage.append({"source": source, **step})
+        return f"{STAGE}/{len(self.stage) - 1}"
+
+    def _mount(self, volume: Volume, covered: list[str]) -> list[str]:
+        mapped = {"map_owner": True} if self._drop_to else {}
+        if volume.kind == "hidden" and os.path.isdir(volume.source):
+            covered.append(volume.target)
+            return ["--size", "4096", "--tmpfs", volume.target]
+        if volume.kind == "hidden":
+            source = self._staged(str(self._image / "blank"))
+        elif volume.kind == "own":
+            source = self._staged(self.own_folder(Path(volume.source)))
+        elif volume.kind == "layer":
+            name = str(len(self.stage))
+            upper = self.own_folder(self._spec.scratch / "disk" / f"layer{name}")
+            work = self.own_folder(self._spec.scratch / f"work{name}")
+            source = self._staged(volume.source, upper=upper, work=work, **mapped)
+        else:
+            source = self._staged(volume.source, **({} if volume.read_only else mapped))
+        return ["--ro-bind" if volume.read_only else "--bind", source, volume.target]
+
+    def arguments(self, volumes: Sequence[Volume], *, nesting: bool, transport: str) -> list[str]:
+        inside = str(INSIDE_ID)
+        argv = ["--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"]
+        argv += ["--uid", inside, "--gid", inside, "--hostname", HOSTNAME, "--cap-drop", "ALL"]
+        argv += ["--as-pid-1", "--die-with-parent", "--new-session", "--seccomp", str(SECCOMP_FD)]
+        argv += [] if nesting else ["--disable-userns"]
+        argv += ["--proc", "/proc", "--dev", "/dev"]
+        argv += ["--perms", "1777", "--size", str(self._spec.resources.memory), "--tmpfs", "/dev/shm"]
+        argv += ["--ro-bind", self._staged(str(self._image / "etc")), "/etc"]
+        argv += ["--ro-bind", self._staged(str(self._image / "own")), OWN_FILES]
+        # bubblewrap's own tmpfs mounts have no size, so they end up read-only.
+        covered = ["/dev", "/"]
+        for volume in volumes:
+            argv += self._mount(volume, covered)
+        links = {path: os.readlink(path) for path in SYSTEM if os.path.islink(path)} | {"/var/tmp": "/tmp"}
+        if self._spec.workspace != WORKSPACE and not nesting:
+            links[WORKSPACE] = self._spec.workspace
+        for path, target in links.items():
+            if not any(is_within(volume.target, [path]) for volume in volumes):
+                argv += ["--symlink", target, path]
+        for path in covered:
+            argv += ["--remount-ro", path]
+        return [*argv, "--chdir", "/", "--", PYTHON, "-I", "-S", "-X", "utf8", "-c", _START, transport]
+
+
+def with_interpreter(programs: Sequence[str]) -> list[str]:
+    return [*programs, *(path for path in toolchains.interpreter_mounts() if not is_within(path, programs))]

@@ -1,0 +1,1 @@
+"""The frames between host and guest. Standard library only, and quick to import."""
