@@ -1,0 +1,1 @@
+"""The private copy of a project, and the changes that come back from it."""

@@ -1,0 +1,140 @@
+"""Fills the private copy, and writes down what it started from."""
+
+import contextlib
+import fcntl
+import os
+import stat
+import time
+from pathlib import Path
+
+import msgspec
+
+from fumehood.record.home import write_whole
+from fumehood.workspace.ignore import IgnoreRules
+from fumehood.workspace.originals import Originals, Stamp, stamp, store_bytes
+from fumehood.workspace.survey import Survey
+from fumehood.workspace.trees import chunks_of
+
+FILE, EXECUTABLE, LINK = 0o100644, 0o100755, 0o120000  # as git has them
+_FICLONE = 0x40049409
+_TICK_NS = 20_000_000
+_NO_STAMP = (0, 0, 0, 0)
+
+
+def git_mode(mode: int) -> int:
+    return LINK if stat.S_ISLNK(mode) else EXECUTABLE if mode & stat.S_IXUSR else FILE
+
+
+class Version(msgspec.Struct, frozen=True, array_like=True):
+    """A file's content and kind. A link's content is its target."""
+
+    mode: int
+    digest: str
+    size: int
+
+
+class Base(msgspec.Struct):
+    project: bytes
+    direct: bool  # the sandbox writes to the project itself
+    files: dict[bytes, tuple[Version, Stamp]]  # the stamp is the copy's
+    rules: IgnoreRules
+    present: set[bytes]  # what went in without being a source
+    covered: set[bytes]  # where something else is mounted
+    most_bytes: int  # of changes
+
+    def save(self, path: Path) -> None:
+        write_whole(path, msgspec.msgpack.encode(self))
+
+    @staticmethod
+    def load(path: Path) -> "Base":
+        return msgspec.msgpack.decode(path.read_bytes(), type=Base)
+
+
+class Copier:
+    def __init__(self, survey: Survey, copy: Path, originals: Originals, owner: int | None) -> None:
+        self._survey = survey
+        self._copy = str(copy)
+        self._originals = originals
+        self._owner = owner
+        self._can_clone = True
+
+    def fill(self, *, direct: bool, covered: set[str], most_bytes: int) -> Base:
+        survey = self._survey
+        if not direct:
+            above_mounts = {str(parent) for path in covered for parent in Path(path).parents[:-1]}
+            for folder in (*survey.folders, *sorted(above_mounts)):
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(f"{self._copy}/{folder}")
+                self._give(f"{self._copy}/{folder}")
+            for path, info in survey.extras:
+                with contextlib.suppress(FileNotFoundError, PermissionError, FileExistsError):
+                    self._place(f"{survey.project}/{path}", path, info)
+        for repository in survey.repositories if self._owner else ():
+            for folder, _, names in os.walk(f"{self._copy}/{repository}"):
+                for path in (folder, *(f"{folder}/{name}" for name in names)):
+                    self._give(path)
+        files = {}
+        for path, info in survey.sources:
+            try:
+                files[os.fsencode(path)] = self._source(path, info, direct=direct)
+            except PermissionError:
+                survey.withheld[path] = "unreadable"
+            except (FileNotFoundError, FileExistsError):
+                continue  # removed since the survey, or a mount's folder has taken its place
+        self._originals.save()
+        present = {*survey.folders, *(path for path, _ in survey.extras), *(at for _, at in survey.layers)}
+        if direct:
+            covered = covered | {path.rstrip("/") for path in survey.withheld}
+        went_in, mounted = (set(map(os.fsencode, paths)) for paths in (present, covered))
+        return Base(os.fsencode(survey.project), direct, files, survey.rules, went_in, mounted, most_bytes)
+
+    def _give(self, path: str | int) -> None:
+        if self._owner:
+            os.chown(path, self._owner, self._owner, follow_symlinks=isinstance(path, int))
+
+    def _source(self, path: str, info: os.stat_result, *, direct: bool) -> tuple[Version, Stamp]:
+        """The copy is made from the original, so the two agree even if the owner is editing meanwhile."""
+        key, source, objects = os.fsencode(path), f"{self._survey.project}/{path}", self._originals.objects
+        is_link = stat.S_ISLNK(info.st_mode)
+        digest, size = self._originals.known(key, info), info.st_size
+        try:
+            whole = digest is not None and os.stat(f"{objects}/{digest}").st_size == size
+        except FileNotFoundError:
+            whole = False
+        if digest is None or not whole:
+            content = [os.readlink(os.fsencode(source))] if is_link else chunks_of(source)
+            digest, size = store_bytes(objects, content)
+            self._originals.remember(key, info, digest)
+        copied = info if direct else self._place(source if is_link else f"{objects}/{digest}", path, info)
+        # If its time is now, a write could leave the stamp as it is.
+        fresh = info.st_mtime_ns > time.time_ns() - _TICK_NS
+        return Version(git_mode(info.st_mode), digest, size), _NO_STAMP if fresh else stamp(copied)
+
+    def _place(self, source: str, path: str, info: os.stat_result) -> os.stat_result:
+        target = f"{self._copy}/{path}"
+        if stat.S_ISLNK(info.st_mode):
+            os.symlink(os.readlink(source), target)
+            self._give(target)
+            return os.lstat(target)
+        reader = os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            writer = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, info.st_mode & 0o777 | 0o400)
+            try:
+                self._transfer(reader, writer)
+                self._give(writer)
+                os.utime(writer, ns=(info.st_atime_ns, info.st_mtime_ns))  # or builds would start over
+                return os.fstat(writer)
+            finally:
+                os.close(writer)
+        finally:
+            os.close(reader)
+
+    def _transfer(self, reader: int, writer: int) -> None:
+        if self._can_clone:
+            try:
+                fcntl.ioctl(writer, _FICLONE, reader)
+                return
+            except OSError:
+                self._can_clone = False
+        while os.sendfile(writer, reader, None, 1 << 30):
+            pass

@@ -1,0 +1,184 @@
+"""What a sandbox changed, computed from bytes and with the ignore rules that it started with."""
+
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from fumehood.isolation.guest import Entry
+from fumehood.policy.units import Size
+from fumehood.workspace import project
+from fumehood.workspace.base import LINK, Base, Version, git_mode
+from fumehood.workspace.originals import store_bytes
+from fumehood.workspace.survey import DEEPEST, MOST_FILES
+from fumehood.workspace.trees import Tree, chunks_of
+
+# Names that some filesystem reads as .git: any case, FAT's short name, NTFS's endings, HFS's ignored marks.
+_GIT = re.compile(r"(\.git|git~1)[. ]*([:\\].*)?", re.IGNORECASE | re.DOTALL)
+_UNSEEN = dict.fromkeys((*range(0x200C, 0x2010), *range(0x202A, 0x202F), *range(0x206A, 0x2070), 0xFEFF))
+_MOST_LEFT = 1000
+IGNORED = "ignored"
+
+
+def is_git_name(name: str) -> bool:
+    return bool(_GIT.fullmatch(name.translate(_UNSEEN)))
+
+
+def link_stays_inside(path: str, target: str) -> bool:
+    """`..` may only lead the way: after a name, which could be a link, it could go anywhere."""
+    parts = [part for part in target.split("/") if part not in ("", ".")]
+    ups = next((at for at, part in enumerate(parts) if part != ".."), len(parts))
+    strays = any(part == ".." or is_git_name(part) for part in parts[ups:])
+    return not target.startswith("/") and not strays and ups <= path.count("/")
+
+
+class Change(msgspec.Struct, frozen=True):
+    name: bytes
+    old: Version | None
+    new: Version | None
+
+    @property
+    def path(self) -> str:
+        return os.fsdecode(self.name)
+
+    @property
+    def kind(self) -> Literal["added", "deleted", "modified"]:
+        return "added" if self.old is None else "deleted" if self.new is None else "modified"
+
+
+class ChangeSet(msgspec.Struct):
+    """The content of every version is a file named by its hash, in one folder."""
+
+    files: list[Change] = []
+    left: dict[bytes, str] = {}  # new paths that are not among the changes, and why
+
+
+class Collector:
+    def __init__(self, base: Base, tree: Tree, originals: Path, blobs: Path) -> None:
+        self._base = base
+        self._tree = tree
+        self._originals = originals
+        self._blobs = blobs
+        self._room = base.most_bytes
+        self._entries = 2 * MOST_FILES
+        self._unseen = set(base.files)
+        self._source_folders = _folders_of(base.files)
+        self._found = ChangeSet()
+
+    def collect(self) -> ChangeSet:
+        self._walk("", ignored=False)
+        for name in self._unseen:
+            self._add(name, None)
+        self._found.files.sort(key=lambda change: change.name)
+        return self._found
+
+    def _leave(self, name: bytes, reason: str) -> None:
+        """What we cannot take must not be mistaken for a deletion."""
+        if name.endswith(b"/") and name[:-1] in self._source_folders:
+            self._unseen = {each for each in self._unseen if not each.startswith(name)}
+        self._unseen.discard(name)
+        if len(self._found.left) < _MOST_LEFT:
+            self._found.left[name] = reason
+
+    def _walk(self, prefix: str, *, ignored: bool) -> None:
+        base, key = self._base, os.fsencode(prefix)
+        if prefix.count("/") > DEEPEST or self._entries < 0:
+            return self._leave(key, "nested too deeply, or beyond too many files")
+        try:
+            entries = self._tree.list(prefix)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError:
+            return self._leave(key, "unreadable")
+        self._entries -= len(entries)
+        if (
+            key
+            and key[:-1] not in self._source_folders
+            and any(each.name == "pyvenv.cfg" for each in entries)
+        ):
+            return None if key[:-1] in base.present else self._leave(key, IGNORED)
+        for entry in entries:
+            name = key + os.fsencode(entry.name)
+            known = base.files.get(name)
+            if (known and known[1] == entry[2:6]) or is_git_name(entry.name):
+                self._unseen.discard(name)
+            elif stat.S_ISDIR(entry.mode):
+                self._folder(prefix + entry.name, name, ignored=ignored)
+            elif known or not (ignored or base.rules.ignores(prefix + entry.name, is_folder=False)):
+                if known or name not in base.covered:
+                    self._file(prefix + entry.name, name, entry)
+            elif name not in base.present:
+                self._leave(name, IGNORED)
+        return None
+
+    def _folder(self, path: str, name: bytes, *, ignored: bool) -> None:
+        last = path.rpartition("/")[2]
+        ignored = ignored or self._base.rules.ignores(path, is_folder=True)
+        if name in self._base.covered:
+            return
+        if name in self._source_folders or not (
+            ignored or project.is_always_ignored(last, is_virtualenv=False)
+        ):
+            self._walk(f"{path}/", ignored=ignored)
+        elif name not in self._base.present and last not in project.CACHES:
+            self._leave(name + b"/", IGNORED)
+
+    def _file(self, path: str, name: bytes, entry: Entry) -> None:
+        mode, old = git_mode(entry.mode), self._base.files.get(name, (None,))[0]
+        if mode != LINK and not stat.S_ISREG(entry.mode):
+            return self._leave(name, "not a regular file")
+        if entry.size > self._room:
+            return self._leave(name, f"beyond {Size(self._base.most_bytes)} of changes")
+        digest, size = hashlib.sha256(), 0
+        try:
+            for chunk in self._content(path, entry):
+                digest.update(chunk)
+                size += len(chunk)
+            new = Version(mode, digest.hexdigest(), size)
+            if new != old:
+                if mode == LINK and not link_stays_inside(path, entry.target):
+                    return self._leave(name, "a link that leads out of the project")
+                self._room -= size
+                self._add(name, self._keep(path, entry, new))
+        except (FileNotFoundError, NotADirectoryError):
+            return None  # removed while we looked
+        except PermissionError:
+            return self._leave(name, "unreadable")
+        return self._unseen.discard(name)
+
+    def _content(self, path: str, entry: Entry) -> Iterator[bytes]:
+        """No more than was listed: a live sandbox could feed us for ever."""
+        left = entry.size
+        for chunk in [os.fsencode(entry.target)] if stat.S_ISLNK(entry.mode) else self._tree.read(path):
+            yield chunk[:left]
+            if (left := left - len(chunk)) <= 0:
+                return
+
+    def _keep(self, path: str, entry: Entry, version: Version) -> Version:
+        self._blobs.mkdir(parents=True, exist_ok=True)
+        blob = self._blobs / version.digest
+        if blob.exists() or (version.mode != LINK and self._tree.move_out(path, blob)):
+            return version
+        return Version(version.mode, *store_bytes(self._blobs, self._content(path, entry)))
+
+    def _add(self, name: bytes, new: Version | None) -> None:
+        old = self._base.files.get(name, (None,))[0]
+        if old and not (self._blobs / old.digest).exists():
+            self._blobs.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(self._originals / old.digest, self._blobs / old.digest)
+            except PermissionError:  # a disk without hard links
+                store_bytes(self._blobs, chunks_of(self._originals / old.digest))
+        self._found.files.append(Change(name, old, new))
+
+
+def _folders_of(names: Iterable[bytes]) -> set[bytes]:
+    found: set[bytes] = set()
+    while names := {name.rpartition(b"/")[0] for name in names} - found:
+        found |= names
+    return found

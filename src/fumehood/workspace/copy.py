@@ -1,0 +1,167 @@
+"""A run's workspace, from the survey to the changes that are kept."""
+
+import os
+from pathlib import Path
+
+from fumehood.errors import PolicyError, WorkspaceError
+from fumehood.isolation.backend import WORKSPACE, Volume
+from fumehood.policy.model import Policy
+from fumehood.text import one_line
+from fumehood.workspace.base import Base, Copier
+from fumehood.workspace.changes import ChangeSet, Collector
+from fumehood.workspace.originals import Originals
+from fumehood.workspace.survey import Survey, Surveyor
+from fumehood.workspace.trees import HostTree, Tree
+
+_COPY, _BASE = "disk/workspace", "base"
+
+
+def _within(path: str, folder: str) -> str | None:
+    """`path` as counted from `folder`, if it lies below it."""
+    return path[len(folder) + 1 :] if path.startswith(f"{folder}/") else None
+
+
+def shared_volumes(policy: Policy, project: str | None, home: Path) -> list[Volume]:
+    volumes = []
+    for number, mount in enumerate(policy.workspace.mounts):
+        written = policy.path(mount.source)
+        source, problem = os.path.realpath(written), None
+        if not os.path.exists(source):
+            problem = "does not exist"
+        elif not (os.path.isdir(source) or os.path.isfile(source)):
+            problem = "is not a file or a folder; a socket or a device would be a way around the gateway"
+        elif Path(source).is_relative_to(home):
+            problem = "is in fumehood's state folder, which no sandbox may see"
+        elif mount.writable and home.is_relative_to(source):
+            problem = "holds fumehood's state folder, so it cannot be writable"
+        elif project and _within(written, project) and not _within(source, project):
+            problem = f"is a link out of the project; if you mean {source}, name that"
+        if problem:
+            raise PolicyError(
+                one_line(f"{policy.source}: workspace.mounts[{number}]: {written} {problem}", 600)
+            )
+        volumes.append(
+            Volume(
+                "shared", source, "/" + "/".join(filter(None, mount.target.split("/"))), not mount.writable
+            )
+        )
+    return volumes
+
+
+class Workspace:
+    """Made before boot, which needs its volumes. `fill` gives it its content afterwards."""
+
+    def __init__(self, policy: Policy, project: str | None, home: Path, scratch: Path) -> None:
+        self.path = project or WORKSPACE
+        self.survey: Survey | None = None
+        self._policy = policy
+        self._home = home
+        self._scratch = scratch
+        self._copy = scratch / _COPY
+        self._direct = policy.workspace.mode == "direct" and project is not None
+        self._base: Base | None = None
+        self._copy.mkdir(parents=True)
+        mounts = shared_volumes(policy, project, home)
+        self._covered = {
+            path for each in (*(m.target for m in mounts), str(home)) if (path := _within(each, self.path))
+        }
+        read_only = policy.workspace.mode == "read-only"
+        if project is None:
+            self.volumes = [Volume("own", str(self._copy), self.path, read_only), *mounts]
+            return
+        if self._direct and home.is_relative_to(project):
+            raise WorkspaceError(
+                "the project holds fumehood's state folder; set FUMEHOOD_HOME to one outside it"
+            )
+        show = [self._shown(written, project) for written in policy.workspace.show]
+        self.survey = Surveyor(project, self._copy, show, self._covered, policy.limits.disk).run()
+        own = (
+            self._direct_volumes(self.survey) if self._direct else self._copy_volumes(self.survey, read_only)
+        )
+        self.volumes = own + mounts
+        self._make_mount_points()
+
+    def _shown(self, written: str, project: str) -> str:
+        """From the policy file, or from the project if that would not lead into it."""
+        for path in (self._policy.path(written), os.path.normpath(os.path.join(project, written))):
+            if inside := _within(path, project):
+                return inside
+        raise PolicyError(
+            f"{self._policy.source}: workspace.show: {written!r} is outside the project; use mounts"
+        )
+
+    def _copy_volumes(self, survey: Survey, read_only: bool) -> list[Volume]:
+        volumes = [Volume("own", str(self._copy), self.path, read_only)]
+        volumes += [Volume("layer", source, f"{self.path}/{at}", read_only) for source, at in survey.layers]
+        layered = tuple(f"{at}/" for _, at in survey.layers)
+        return volumes + [self._hidden(path) for path in survey.withheld if path.startswith(layered)]
+
+    def _direct_volumes(self, survey: Survey) -> list[Volume]:
+        """The real .git stays out of reach: a hook or a setting there would run on the host."""
+        volumes = [Volume("shared", self.path, self.path)]
+        for repository in survey.repositories:
+            real = f"{self.path}/{repository}"
+            if os.path.isdir(real):
+                volumes.append(Volume("own", str(self._copy / repository), real))
+                volumes += [
+                    Volume("layer", source, f"{real}/objects")
+                    for source, at in survey.layers
+                    if at == f"{repository}/objects"
+                ]
+            elif os.path.exists(real):
+                volumes.append(self._hidden(repository))
+        inside = (path for path, reason in survey.withheld.items() if reason != "outer git")
+        hidden = (path for path in inside if not os.path.islink(f"{self.path}/{path}".rstrip("/")))
+        return volumes + [self._hidden(path) for path in hidden]
+
+    def _hidden(self, path: str) -> Volume:
+        place = f"{self.path}/{path}".rstrip("/")
+        return Volume("hidden", place, place, read_only=True)
+
+    def _make_mount_points(self) -> None:
+        """Before any of the project's links is in the copy, so that none can redirect a mount."""
+        for volume in self.volumes[1:]:
+            if volume.kind == "hidden" or not (inside := _within(volume.target, self.path)):
+                continue
+            if self._direct:
+                if volume.kind == "shared" and os.path.realpath(volume.target) != volume.target:
+                    raise WorkspaceError(f"cannot mount at {one_line(volume.target)}: a link is in the way")
+            elif os.path.isdir(volume.source):
+                (self._copy / inside).mkdir(parents=True, exist_ok=True)
+            else:
+                (self._copy / inside).parent.mkdir(parents=True, exist_ok=True)
+                (self._copy / inside).touch()
+
+    @property
+    def holds_files(self) -> bool:
+        survey = self.survey
+        return bool(
+            self._policy.workspace.mounts or (survey and (survey.sources or survey.extras or survey.layers))
+        )
+
+    def fill(self, run: str, owner: int | None) -> None:
+        assert self.survey
+        originals = Originals(self._home, self.path)
+        originals.claim(run)
+        copier = Copier(self.survey, self._copy, originals, owner)
+        self._base = copier.fill(
+            direct=self._direct, covered=self._covered, most_bytes=int(self._policy.limits.disk)
+        )
+        self._base.save(self._scratch / _BASE)
+
+    def changes(self, blobs: Path, tree: Tree | None) -> ChangeSet:
+        """So far. With no `tree`, the copy is read from the host."""
+        if self._base is None:
+            return ChangeSet()
+        tree = tree or HostTree(self.path if self._direct else self._copy)
+        return Collector(self._base, tree, Originals(self._home, self.path).objects, blobs).collect()
+
+
+def final_changes(home: Path, scratch: Path, blobs: Path) -> tuple[ChangeSet, bool]:
+    """The changes in the scratch folder of a sandbox that has ended, and whether the project has them already."""
+    if not (scratch / _BASE).exists():
+        return ChangeSet(), False
+    base = Base.load(scratch / _BASE)
+    project = os.fsdecode(base.project)
+    tree = HostTree(project) if base.direct else HostTree(scratch / _COPY, finished=True)
+    return Collector(base, tree, Originals(home, project).objects, blobs).collect(), base.direct
