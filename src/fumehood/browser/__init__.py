@@ -1,0 +1,1 @@
+"""Chromium in a compartment of its own, driven over a pipe."""

@@ -1,0 +1,245 @@
+"""AsyncSandbox: the SDK, written once. `Sandbox` is its blocking face."""
+
+import asyncio
+import atexit
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from fumehood.errors import FumehoodError, SandboxError, UsageError
+from fumehood.isolation.backend import Backend
+from fumehood.policy.model import Policy, convert, plain
+from fumehood.policy.sections import CommandLimits
+from fumehood.record.refusals import Refusal, refusals_of
+from fumehood.record.store import Status
+from fumehood.sandbox import options, ports, review
+from fumehood.sandbox.bridge import Bound, on_loop
+from fumehood.sandbox.browsing import AsyncBrowser
+from fumehood.sandbox.files import AsyncFiles, StrPath
+from fumehood.sandbox.options import Environment, Options
+from fumehood.sandbox.process import KILLED, AsyncProcess, check_size, encode, to_argv
+from fumehood.sandbox.results import Changes, PythonResult, Result
+from fumehood.sandbox.session import Session
+from fumehood.threads import offload
+from fumehood.wire import frames
+
+if TYPE_CHECKING:
+    from fumehood.sandbox.interpreter import Interpreter
+
+Command = str | Sequence[StrPath]
+_open: set["AsyncSandbox"] = set()
+
+
+class AsyncSandbox(Bound):
+    """One throwaway boundary. It starts on `async with`, or on `await start()`.
+
+    With no `workspace` it has an empty one, and leaves only its record.
+    """
+
+    def __init__(
+        self,
+        policy: Policy | None = None,
+        workspace: StrPath | None = None,
+        *,
+        backend: Backend | None = None,
+        **flags: Unpack[Options],
+    ) -> None:
+        super().__init__()
+        self._settings = options.settings(policy, flags)
+        self._session = Session(self._settings, None if workspace is None else os.fspath(workspace), backend)
+        self._starting: asyncio.Task[None] | None = None
+        self._interpreter: Interpreter | None = None
+        self.policy = self._settings.policy
+        self.files = AsyncFiles(self._session)
+        self.browser = AsyncBrowser(self._session)
+        self.published: dict[int, int] = {}  # a port inside -> the host's
+
+    @property
+    def id(self) -> str:
+        """The run's id."""
+        self._session.check_started()
+        assert self._session.run
+        return self._session.run.id
+
+    @property
+    def is_open(self) -> bool:
+        """False once it has closed, or a limit or a fault has ended it."""
+        return self._session.error is None
+
+    @property
+    def withheld(self) -> dict[str, str]:
+        """The project's paths that stayed out, and why."""
+        self._session.check_started()
+        return dict(survey.withheld) if (survey := self._session.workspace.survey) else {}
+
+    @on_loop
+    async def start(self) -> None:
+        self._starting = self._starting or asyncio.create_task(self._start())
+        await self._starting
+
+    async def _start(self) -> None:
+        await self._session.open()
+        _open.add(self)
+        self._session.guest.at_end(lambda: _open.discard(self))
+        try:
+            for port, host_port in self._settings.publish:
+                await self.publish(port, host_port)
+        except FumehoodError as error:
+            self._session.abort(error)
+            await self._session.close()
+            raise
+
+    async def close(self, *, exit_code: int | None = None) -> None:
+        """End every process and keep the project's changes with the run. Safe to repeat.
+
+        `exit_code` goes into the record as the whole run's.
+        """
+        if not self._is_inherited:
+            await self._close("finished", exit_code)
+
+    async def stop(self) -> None:
+        """Like `close`, for a run that is cut short. The record says so."""
+        await self._close("stopped", KILLED)
+
+    @on_loop
+    async def _close(self, status: Status = "finished", exit_code: int | None = None) -> None:
+        await self._session.close(status, exit_code)
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def _limits(self, timeout: float | str | None, limits: Mapping[str, Any] | None) -> CommandLimits:
+        usual = self.policy.limits.command
+        if timeout is None and not limits:
+            return usual
+        given = {**(limits or {}), **({} if timeout is None else {"timeout": timeout})}
+        return convert(plain(usual) | given, CommandLimits, "the command's limits")
+
+    @on_loop
+    async def spawn(
+        self,
+        command: Command,
+        *,
+        env: Environment | None = None,
+        cwd: StrPath = "",
+        timeout: float | str | None = None,
+        limits: Mapping[str, Any] | None = None,
+        stdin: bool = True,
+        pty: bool | tuple[int, int] = False,
+        merge_stderr: bool = False,
+        keep_output: bool = True,
+    ) -> AsyncProcess:
+        """Start a command and return at once. `pty` is True, or the terminal's rows and columns.
+
+        Without `keep_output`, output is forgotten once read, and the command waits while it is not read.
+        """
+        self._session.check()
+        size = (24, 80) if isinstance(pty, bool) else pty
+        check_size(size)
+        return await self._session.spawn(
+            to_argv(command, self._session.machine.shell),
+            self._limits(timeout, limits),
+            flags=frames.TERMINAL if pty else frames.STDIN * bool(stdin) | frames.MERGE * merge_stderr,
+            cwd=os.fspath(cwd),
+            env=({"TERM": "xterm-256color"} if pty else {}) | options.environment(env),
+            size=size,
+            keep_output=keep_output,
+        )
+
+    @on_loop
+    async def exec(
+        self,
+        command: Command,
+        *,
+        stdin: str | bytes | None = None,
+        env: Environment | None = None,
+        cwd: StrPath = "",
+        timeout: float | str | None = None,
+        limits: Mapping[str, Any] | None = None,
+    ) -> Result:
+        """Run a string in the shell, or a list as it is. `limits` has the keys of [limits.command]."""
+        data = None if stdin is None else encode(stdin)
+        process = await self.spawn(
+            command, env=env, cwd=cwd, timeout=timeout, limits=limits, stdin=bool(data)
+        )
+        try:
+            if data:
+                with contextlib.suppress(SandboxError):  # `wait` says how it ended
+                    await process.write(data)
+                    await process.close_stdin()
+            return await process.wait()
+        except asyncio.CancelledError:
+            process._stop()
+            raise
+
+    @on_loop
+    async def python(self, code: str, *, timeout: float | str | None = None) -> PythonResult:
+        """Run code in an interpreter that keeps its variables, also after `timeout` interrupts it."""
+        from fumehood.sandbox.interpreter import Interpreter
+
+        self._session.check()
+        if not isinstance(code, str) or (
+            not code.isascii() and any("\ud800" <= each <= "\udfff" for each in code)
+        ):
+            raise UsageError("the code must be valid text")
+        self._interpreter = self._interpreter or Interpreter(self._session)
+        return await self._interpreter.run(code, self._limits(timeout, None))
+
+    @on_loop
+    async def interrupt(self) -> None:
+        """Raise KeyboardInterrupt in the code that `python` is running."""
+        if self._interpreter:
+            await self._interpreter.interrupt()
+
+    @on_loop
+    async def wait_for_port(self, port: int, timeout: float = 30) -> None:
+        self._session.check()
+        await ports.wait_for_port(self._session, options.port(port), timeout)
+
+    @on_loop
+    async def publish(self, port: int, host_port: int = 0) -> int:
+        """Make a port inside reachable at the host's 127.0.0.1. Returns the host's port: a free one for 0."""
+        self._session.check()
+        inside, outside = options.port(port), host_port and options.port(host_port)
+        self.published[inside] = await ports.publish(self._session, inside, outside)
+        return self.published[inside]
+
+    @on_loop
+    async def changes(self) -> Changes:
+        """What has changed in the project: so far, or in the end once the sandbox has closed."""
+        self._session.check_started()
+        return await review.changes_of(self._session)
+
+    @on_loop
+    async def apply(self) -> None:
+        """Close the sandbox and bring its changes home. On ConflictError, nothing was changed."""
+        self._session.check_started()
+        await self._session.close()
+        await offload(lambda: review.kept_of(self._session).apply())
+
+    @on_loop
+    async def discard(self) -> None:
+        """Close the sandbox and drop its changes."""
+        self._session.check_started()
+        await self._session.close()
+        await offload(lambda: review.kept_of(self._session).discard())
+
+    @on_loop
+    async def refusals(self) -> list[Refusal]:
+        """What the gateway has refused, each with what would allow it."""
+        session = self._session
+        session.check_started()
+        session.recorder.flush()
+        return await offload(refusals_of, session.recorder.log.store, session.recorder.log.run)
+
+
+@atexit.register
+def _close_forgotten() -> None:
+    for box in list(_open):
+        with contextlib.suppress(FumehoodError):
+            box._submit(box._close()).result()

@@ -1,0 +1,124 @@
+"""Sandbox: the blocking face of AsyncSandbox. It adds no behaviour."""
+
+from collections.abc import Iterator
+from typing import Self, Unpack
+
+from fumehood.isolation.backend import Backend
+from fumehood.policy.model import Policy
+from fumehood.sandbox.asynchronous import AsyncSandbox
+from fumehood.sandbox.bridge import Facade, blocking, wrapping
+from fumehood.sandbox.browsing import AsyncBrowser, AsyncPage
+from fumehood.sandbox.files import AsyncFiles, StrPath
+from fumehood.sandbox.options import Options
+from fumehood.sandbox.process import AsyncOutput, AsyncProcess
+
+
+class Output(Facade[AsyncOutput]):
+    read = blocking(AsyncOutput.read)
+    readline = blocking(AsyncOutput.readline)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.readline, "")
+
+
+class Process(Facade[AsyncProcess]):
+    def __init__(self, core: AsyncProcess) -> None:
+        super().__init__(core)
+        self.stdout = Output(core.stdout)
+        self.stderr = Output(core.stderr)
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._core.exit_code
+
+    wait = blocking(AsyncProcess.wait)
+    kill = blocking(AsyncProcess.kill)
+    signal = blocking(AsyncProcess.signal)
+    write = blocking(AsyncProcess.write)
+    close_stdin = blocking(AsyncProcess.close_stdin)
+    resize = blocking(AsyncProcess.resize)
+
+
+class Files(Facade[AsyncFiles]):
+    read = blocking(AsyncFiles.read)
+    read_text = blocking(AsyncFiles.read_text)
+    write = blocking(AsyncFiles.write)
+    upload = blocking(AsyncFiles.upload)
+    download = blocking(AsyncFiles.download)
+    list = blocking(AsyncFiles.list)
+    stat = blocking(AsyncFiles.stat)
+    exists = blocking(AsyncFiles.exists)
+    mkdir = blocking(AsyncFiles.mkdir)
+    remove = blocking(AsyncFiles.remove)
+
+
+class Page(Facade[AsyncPage]):
+    @property
+    def url(self) -> str:
+        return self._core.url
+
+    @property
+    def status(self) -> int | None:
+        return self._core.status
+
+    goto = blocking(AsyncPage.goto)
+    observe = blocking(AsyncPage.observe)
+    screenshot = blocking(AsyncPage.screenshot)
+    close = blocking(AsyncPage.close)
+
+
+class Browser(Facade[AsyncBrowser]):
+    open = wrapping(AsyncBrowser.open, Page)
+
+
+class Sandbox(Facade[AsyncSandbox]):
+    """One throwaway boundary, started at once. Safe to share between threads.
+
+    With no `workspace` it has an empty one, and leaves only its record.
+    """
+
+    def __init__(
+        self,
+        policy: Policy | None = None,
+        workspace: StrPath | None = None,
+        *,
+        backend: Backend | None = None,
+        **flags: Unpack[Options],
+    ) -> None:
+        super().__init__(core := AsyncSandbox(policy, workspace, backend=backend, **flags))
+        self._start()
+        self.id = core.id
+        self.policy = core.policy
+        self.withheld = core.withheld
+        self.published = core.published
+        self.files = Files(core.files)
+        self.browser = Browser(core.browser)
+
+    @property
+    def is_open(self) -> bool:
+        return self._core.is_open
+
+    _start = blocking(AsyncSandbox.start)
+    _close = blocking(AsyncSandbox.close)
+    stop = blocking(AsyncSandbox.stop)
+    exec = blocking(AsyncSandbox.exec)
+    spawn = wrapping(AsyncSandbox.spawn, Process)
+    python = blocking(AsyncSandbox.python)
+    interrupt = blocking(AsyncSandbox.interrupt)
+    wait_for_port = blocking(AsyncSandbox.wait_for_port)
+    publish = blocking(AsyncSandbox.publish)
+    changes = blocking(AsyncSandbox.changes)
+    apply = blocking(AsyncSandbox.apply)
+    discard = blocking(AsyncSandbox.discard)
+    refusals = blocking(AsyncSandbox.refusals)
+
+    def close(self, *, exit_code: int | None = None) -> None:
+        """End every process and keep the project's changes with the run. Safe to repeat."""
+        if not self._core._is_inherited:
+            self._close(exit_code=exit_code)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,120 @@
+"""The host's side of the stateful Python interpreter."""
+
+import asyncio
+import contextlib
+import os
+import signal
+
+import msgspec
+
+from fumehood.errors import LimitError
+from fumehood.isolation.backend import OWN_FILES
+from fumehood.policy.sections import CommandLimits
+from fumehood.policy.units import Size
+from fumehood.sandbox.process import MOST_KEPT, AsyncOutput, AsyncProcess
+from fumehood.sandbox.results import PythonError, PythonResult
+from fumehood.sandbox.session import Session
+from fumehood.wire import frames
+
+# The project's virtualenv if it has one, else the Python on PATH, else the supervisor's.
+_START = """for python in .venv/bin/python venv/bin/python python3 "$1"; do
+    command -v "$python" >/dev/null && exec "$python" -u "$2"
+done"""
+_INTERRUPTS = 4  # a second apart; code that ignores them all is killed
+_LARGEST_RESULT = 128 << 20
+_LONGEST_RECORDED = 64 << 10
+
+
+class Interpreter:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._process: AsyncProcess | None = None
+        self._turn = asyncio.Lock()
+
+    async def run(self, code: str, limits: CommandLimits) -> PythonResult:
+        await self._turn.acquire()
+        cell = asyncio.create_task(self._cell(code, limits))
+        cell.add_done_callback(lambda _: self._turn.release())
+        timeout = None if limits.timeout == float("inf") else limits.timeout
+        try:
+            finished, _ = await asyncio.wait([cell], timeout=timeout)
+        except asyncio.CancelledError:
+            self._session.guest.background(self._insist(cell))
+            raise
+        if not finished:
+            await self._insist(cell)
+        return msgspec.structs.replace(await cell, timed_out=not finished)
+
+    async def interrupt(self) -> None:
+        if self._process and self._turn.locked():
+            await self._process.signal(signal.SIGINT)
+
+    async def _insist(self, cell: asyncio.Task[PythonResult]) -> None:
+        for _ in range(_INTERRUPTS):
+            await self.interrupt()
+            if (await asyncio.wait([cell], timeout=1))[0]:
+                return
+        if self._process:
+            self._process._stop()
+
+    async def _started(self, limits: CommandLimits) -> AsyncProcess:
+        if self._process is None or self._process._outcome is not None:
+            argv = [
+                "/bin/sh",
+                "-c",
+                _START,
+                "python",
+                self._session.machine.python,
+                f"{OWN_FILES}/fumehood/guest/kernel.py",
+            ]
+            # Time and output are limited for each cell, not for the interpreter's life.
+            lasting = msgspec.structs.replace(limits, timeout=None, output=None)
+            self._process = await self._session.spawn(argv, lasting, flags=frames.SIDE, keep_output=False)
+        return self._process
+
+    async def _cell(self, code: str, limits: CommandLimits) -> PythonResult:
+        session = self._session
+        process, marker = await self._started(limits), os.urandom(16).hex()
+        session.recorder.commit("python.start", code=code[:_LONGEST_RECORDED])
+        reply, stdout, stderr = await asyncio.gather(
+            _exchange(process, msgspec.json.encode({"code": code, "marker": marker}) + b"\n"),
+            _output(process, process.stdout, marker.encode(), limits.output or MOST_KEPT),
+            _output(process, process.stderr, marker.encode(), limits.output or MOST_KEPT),
+        )
+        result = reply or await _lost(process)
+        session.recorder.note("python.end", error=result.error and result.error.name[:200])
+        return msgspec.structs.replace(result, stdout=stdout, stderr=stderr)
+
+
+async def _exchange(process: AsyncProcess, request: bytes) -> PythonResult | None:
+    side = process._spawned and process._spawned.side
+    reply = bytearray()
+    if side:
+        with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            await side.write(request)
+            while not reply.endswith(b"\n") and len(reply) < _LARGEST_RESULT and (data := await side.read()):
+                reply += data
+            return msgspec.json.decode(reply, type=PythonResult)
+    if reply:  # otherwise it is ending by itself, and its own exit code says more
+        process._stop()
+    return None
+
+
+async def _output(process: AsyncProcess, stream: AsyncOutput, marker: bytes, most: Size) -> str:
+    data = bytearray()
+    while chunk := await stream.read():
+        if len(data) > most:
+            process._stop(LimitError(f"the cell passed its output limit of {most}", "output"))
+            continue
+        data += chunk
+        if (at := data.find(marker, max(len(data) - len(chunk) - len(marker), 0))) >= 0:
+            del data[at : at + len(marker)]
+            break
+    return data[:most].decode(errors="replace")
+
+
+async def _lost(process: AsyncProcess) -> PythonResult:
+    ended = await process.wait()
+    cause = ended.message or f"it ended with exit code {ended.exit_code}"
+    message = f"the interpreter has gone, and its variables with it: {cause}. The next call starts a new one"
+    return PythonResult(error=PythonError("InterpreterLost", message, f"InterpreterLost: {message}\n"))

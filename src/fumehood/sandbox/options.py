@@ -1,0 +1,101 @@
+"""The options that every way of starting a sandbox takes, and what they add to a policy."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypedDict
+
+from fumehood.errors import UsageError
+from fumehood.policy import hosts
+from fumehood.policy.model import Policy
+from fumehood.policy.sections import check_variable
+
+Environment = Mapping[str, str] | Sequence[str]
+
+
+class Options(TypedDict, total=False):
+    """The command line's flags. A list may also be given as its one entry."""
+
+    allow: str | Sequence[str]
+    allow_write: str | Sequence[str]
+    preset: str | Sequence[str]
+    host_port: int | Sequence[int]
+    publish: int | str | Sequence[int | str]  # PORT, or "HOST_PORT:PORT"
+    env: Environment  # NAME=VALUE, or NAME alone to pass this process's value
+    memory: int | str | None
+    timeout: float | str | None  # of the sandbox's whole life
+    isolation: str | None
+    title: str  # for `fumehood runs list`
+
+
+_PLACES = {
+    "allow": ("network", "allow"),
+    "allow_write": ("network", "write"),
+    "preset": ("network", "presets"),
+    "host_port": ("network", "host_ports"),
+    "memory": ("limits", "memory"),
+    "timeout": ("limits", "timeout"),
+}
+
+
+class Settings(NamedTuple):
+    policy: Policy
+    env: dict[str, str]  # kept apart from the policy, which goes into the record with its values
+    publish: list[tuple[int, int]]  # the port inside, and the host's
+    title: str
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def environment(given: Environment | None) -> dict[str, str]:
+    if isinstance(given, Mapping):
+        variables = dict(given)
+    else:
+        variables = {}
+        for name, has_value, value in (str(entry).partition("=") for entry in _listed(given or [])):
+            if not has_value and name not in os.environ:
+                raise UsageError(f"the variable {name!r} is not set here; export it, or write {name}=VALUE")
+            variables[name] = value if has_value else os.environ[name]
+    try:
+        for name, value in variables.items():
+            check_variable(name, value)
+    except ValueError as error:
+        raise UsageError(f"env: {error}") from None
+    return variables
+
+
+def port(value: object) -> int:
+    try:
+        return hosts.parse_port(value)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def _published(entry: int | str) -> tuple[int, int]:
+    outside, colon, inside = str(entry).rpartition(":")
+    return port(inside), 0 if outside == "0" else port(outside if colon else inside)
+
+
+def settings(policy: Policy | None, options: Options) -> Settings:
+    if not isinstance(policy, Policy | None):
+        raise UsageError(
+            f"the first argument is a Policy, not {type(policy).__name__}; use Policy.load(path)"
+        )
+    if unknown := sorted(set(options) - set(Options.__annotations__)):
+        raise UsageError(
+            f"there is no option {unknown[0]!r}; the options are {', '.join(Options.__annotations__)}"
+        )
+    additions: dict[str, Any] = {}
+    for option, value in options.items():
+        if option in _PLACES and value not in (None, (), []):
+            section, key = _PLACES[option]
+            additions.setdefault(section, {})[key] = _listed(value) if section == "network" else value
+    if options.get("isolation"):
+        additions["isolation"] = options["isolation"]
+    return Settings(
+        (policy or Policy()).widened(additions),
+        environment(options.get("env")),
+        [_published(entry) for entry in _listed(options.get("publish", []))],
+        str(options.get("title", "")),
+    )

@@ -1,0 +1,81 @@
+"""What the SDK's calls return."""
+
+from typing import Any, Literal
+
+import msgspec
+
+
+class Result(msgspec.Struct, frozen=True):
+    """How a command ended. `exit_code` is 124 after a time limit and 137 after any other."""
+
+    exit_code: int
+    stdout_bytes: bytes = b""
+    stderr_bytes: bytes = b""
+    seconds: float = 0
+    limit: str | None = None  # the limit that it hit, by its name in the policy
+    message: str = ""  # which limit, its value, and how to raise it
+
+    @property
+    def stdout(self) -> str:
+        return self.stdout_bytes.decode(errors="replace")
+
+    @property
+    def stderr(self) -> str:
+        return self.stderr_bytes.decode(errors="replace")
+
+    @property
+    def timed_out(self) -> bool:
+        return self.limit == "timeout"
+
+
+class PythonError(msgspec.Struct, frozen=True):
+    name: str
+    message: str
+    traceback: str
+
+    def __str__(self) -> str:
+        return self.traceback
+
+
+class Table(msgspec.Struct, frozen=True):
+    columns: list[str]
+    index: list[Any]
+    rows: list[list[Any]]  # the first thousand
+    total_rows: int
+
+
+class PythonResult(msgspec.Struct, frozen=True):
+    text: str | None = None  # the repr of the last expression, unless that is None
+    error: PythonError | None = None
+    images: list[bytes] = []  # PNG
+    tables: list[Table] = []
+    stdout: str = ""
+    stderr: str = ""
+    timed_out: bool = False
+
+
+class FileInfo(msgspec.Struct, frozen=True):
+    name: str
+    kind: Literal["file", "folder", "link", "other"]
+    size: int
+    mode: int
+    modified: float
+    target: str | None  # of a link
+
+
+class ChangedFile(msgspec.Struct, frozen=True):
+    path: str
+    kind: Literal["added", "deleted", "modified"]
+
+
+class Changes(msgspec.Struct, frozen=True):
+    files: list[ChangedFile]
+    patch_bytes: bytes
+    left_out: dict[str, str]  # new paths that will not come home, and why
+
+    @property
+    def patch(self) -> str:
+        return self.patch_bytes.decode(errors="replace")
+
+    def __bool__(self) -> bool:
+        return bool(self.files)

@@ -1,0 +1,89 @@
+"""A sandbox's changes so far, or as they were kept."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import Coroutine, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fumehood.errors import RecordError
+from fumehood.isolation.guest import Entry, Guest
+from fumehood.sandbox.results import ChangedFile, Changes
+from fumehood.sandbox.session import Session
+from fumehood.threads import offload
+from fumehood.workspace.changes import ChangeSet
+from fumehood.workspace.kept import Kept
+from fumehood.workspace.patch import patch
+
+_T = TypeVar("_T")
+
+
+class GuestTree:
+    """The workspace as the supervisor reports it, for a tier whose files the host cannot read. For a thread."""
+
+    def __init__(self, guest: Guest, top: str) -> None:
+        self._guest = guest
+        self._top = top
+        self._loop = asyncio.get_running_loop()
+
+    def _wait(self, work: Coroutine[Any, Any, _T]) -> _T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def list(self, folder: str) -> Sequence[Entry]:
+        return self._wait(self._guest.list(f"{self._top}/{folder}"))
+
+    def read(self, path: str) -> Iterator[bytes]:
+        chunks = self._guest.read(f"{self._top}/{path}")
+
+        async def step() -> bytes:
+            return await anext(chunks, b"")
+
+        try:
+            while chunk := self._wait(step()):
+                yield chunk
+        finally:
+            self._wait(chunks.aclose())
+
+    def move_out(self, path: str, target: Path) -> bool:
+        return False
+
+
+def _report(changes: ChangeSet, blobs: Path) -> Changes:
+    return Changes(
+        [ChangedFile(change.path, change.kind) for change in changes.files],
+        b"".join(patch(changes.files, blobs)),
+        {os.fsdecode(name): reason for name, reason in changes.left.items()},
+    )
+
+
+def kept_of(session: Session) -> Kept:
+    assert session.run
+    if run := session.run.store.get(session.run.id):
+        return Kept(session.run.store, run)
+    raise RecordError(f"run {session.run.id} has been removed from the record")
+
+
+async def changes_of(session: Session) -> Changes:
+    run, workspace = session.run, session.workspace
+    assert run
+
+    def so_far() -> Changes:
+        with tempfile.TemporaryDirectory(dir=run.scratch) as blobs:
+            return _report(workspace.changes(Path(blobs), tree), Path(blobs))
+
+    def at_the_end() -> Changes:
+        kept = kept_of(session)
+        return _report(kept.changes(), kept.blobs)
+
+    if not session.error:
+        tree = None if session.machine.direct_access else GuestTree(session.guest, workspace.path)
+        try:
+            changes = await offload(so_far)
+            if not session.error:  # or the tree was being removed while we read it
+                return changes
+        except OSError:
+            if not session.error:
+                raise
+    await session.close()
+    return await offload(at_the_end)

@@ -1,0 +1,204 @@
+"""Notices when the kernel has enforced a limit, and enforces those that it cannot."""
+
+import asyncio
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from fumehood.errors import FumehoodError, LimitError
+from fumehood.isolation.backend import Machine, Resources
+from fumehood.isolation.guest import CommandUsage, Guest
+from fumehood.policy.sections import Limits
+from fumehood.policy.units import Size
+from fumehood.record.recorder import Recorder
+from fumehood.sandbox.process import AsyncProcess
+from fumehood.threads import offload
+
+_BUSY_SECONDS, _IDLE_SECONDS = 0.05, 2
+_SAMPLING_SHARE = 20  # sampling takes at most a twentieth of the time
+_IDLE_PROCESSES = 2  # the launcher and the supervisor
+_MOST_SECONDS_OVER = 3  # if ending commands has not helped by then, the sandbox ends
+_ANSWER_SECONDS = 5
+_DISK_SLACK = 1 << 20  # over the limit, a command that tidies up may still write a little
+_FREE_BYTES, _FREE_INODES = 256 << 20, 10_000  # what is always left for the host
+_MEMORY_SHARE, _MOST_DEFAULT_MEMORY = 0.75, 32 << 30
+
+
+def resources_for(limits: Limits) -> Resources:
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    share = min(int(installed * _MEMORY_SHARE) >> 28 << 28 or installed, _MOST_DEFAULT_MEMORY)
+    return Resources(int(limits.memory or share), limits.processes, limits.cpus, int(limits.disk))
+
+
+class Watchdog:
+    def __init__(
+        self,
+        limits: Limits,
+        machine: Machine,
+        guests: list[Guest],
+        recorder: Recorder,
+        scratch: Path,
+        abort: Callable[[FumehoodError], None],
+    ) -> None:
+        self.running: set[AsyncProcess] = set()
+        self._limits = limits
+        self._resources = resources_for(limits)
+        self._machine = machine
+        self._guests = guests  # the code compartment's comes first
+        self._recorder = recorder
+        self._scratch = scratch
+        self._abort = abort
+        self._strikes: dict[str, int] = {}
+        self._suspects: dict[AsyncProcess, LimitError] = {}
+        self._over_since: float | None = None
+        self._disk_allowed = int(limits.disk)
+        self._disk_used = 0
+        self._disk_check = asyncio.Lock()
+        self._written: dict[tuple[Guest, int], int] = {}
+        self._output = 0
+        self._latest = -math.inf, ""
+        self._busy = asyncio.Event()
+
+    def _limit(self, name: str, problem: str = "") -> LimitError:
+        value = Size(self._resources.memory) if name == "memory" else getattr(self._limits, name)
+        flag = "use --memory, or " * (name == "memory")
+        message = (
+            problem
+            or f"the sandbox hit its {name} limit of {value}; to raise it, {flag}set {name} under [limits]"
+        )
+        self._latest = time.monotonic(), message
+        self._recorder.note("limit", limit=name, reason=message)
+        return LimitError(message, name)
+
+    def recent_limit(self) -> str:
+        """The limit that may explain why something has just died, if there is one."""
+        self._count_strikes()
+        return self._latest[1] if time.monotonic() - self._latest[0] < _ANSWER_SECONDS else ""
+
+    def add(self, process: AsyncProcess) -> None:
+        self.running.add(process)
+        self._busy.set()
+
+    def count_output(self, size: int) -> None:
+        before, self._output = self._output, self._output + size
+        if before <= self._limits.output < self._output:
+            self._abort(self._limit("output"))
+
+    async def review(self, process: AsyncProcess, code: int) -> None:
+        """A command has ended. Was that a limit's doing?"""
+        if code:
+            self._count_strikes()
+        if self._machine.disk_bound() >= self._disk_allowed:
+            await self._check_disk(process)
+        suspected = self._suspects.pop(process, None)
+        if code and not process._killed:
+            process._limit = process._limit or suspected
+
+    def _count_strikes(self) -> dict[str, LimitError]:
+        """The kernel does not say whom it struck, so each running command that then fails is told."""
+        strikes, before = self._machine.hits(), self._strikes
+        self._strikes = strikes
+        fresh = {name: self._limit(name) for name, count in strikes.items() if count > before.get(name, 0)}
+        for limit in fresh.values():
+            self._suspects |= dict.fromkeys(self.running, limit)
+        return fresh
+
+    async def run(self) -> None:
+        busy, took = True, 0.0
+        while True:
+            if not busy:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_IDLE_SECONDS):
+                        await self._busy.wait()
+            await asyncio.sleep(max(_BUSY_SECONDS, min(took * _SAMPLING_SHARE, 1)))
+            self._busy.clear()
+            started = time.monotonic()
+            busy = await self._sample()
+            took = time.monotonic() - started
+            await self._check_disk()
+
+    async def _sample(self) -> bool:
+        usage, resources = await offload(self._machine.usage), self._resources
+        if limit := self._count_strikes().get("processes"):  # or a fork bomb would keep the sandbox full
+            await self._end_largest(limit, "processes")
+        if usage.memory > resources.memory:
+            await self._still_over("memory")
+        elif usage.processes > resources.processes:
+            await self._still_over("processes")
+        else:
+            self._over_since = None
+        if usage.cpu_seconds > (self._limits.cpu_time or math.inf):
+            self._abort(self._limit("cpu_time"))
+        await self._check_commands()
+        return bool(self.running) or usage.processes > _IDLE_PROCESSES
+
+    async def _still_over(self, name: str) -> None:
+        self._over_since = self._over_since or time.monotonic()
+        if time.monotonic() - self._over_since > _MOST_SECONDS_OVER:
+            self._abort(self._limit(name))
+        else:
+            await self._end_largest(self._limit(name), name)
+
+    async def _end_largest(self, limit: LimitError, measure: str) -> None:
+        """End the command most to blame, or what it left running."""
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                usage: dict[tuple[Guest, int], CommandUsage] = {}
+                for guest in list(self._guests):
+                    with contextlib.suppress(FumehoodError):  # a browser that has ended
+                        usage |= {(guest, command): used for command, used in (await guest.usage()).items()}
+                before, self._written = self._written, {key: used.written for key, used in usage.items()}
+                recent = {
+                    key: used._replace(written=used.written - before.get(key, 0))
+                    for key, used in usage.items()
+                }
+                if recent:
+                    guest, command = max(recent, key=lambda key: getattr(recent[key], measure))
+                    for process in self.running:
+                        if process._spawned and (process._guest, process._spawned.id) == (guest, command):
+                            process._stop(limit)
+                    await guest.kill(command)
+        except TimeoutError:
+            self._abort(limit)
+
+    async def _check_commands(self) -> None:
+        bounded = [each for each in self.running if each._spawned and each._limits.watches_usage]
+        usage = await self._guests[0].usage() if bounded else {}
+        for process in bounded:
+            if process._spawned and (used := usage.get(process._spawned.id)):
+                measured = (used.memory, used.processes, used.cpu_milliseconds / 1000, used.written)
+                for name, value in zip(("memory", "processes", "cpu_time", "disk"), measured, strict=True):
+                    if value > (most := getattr(process._limits, name) or math.inf):
+                        process._stop(LimitError(f"the command hit its own {name} limit of {most}", name))
+
+    async def _check_disk(self, ended: AsyncProcess | None = None) -> None:
+        async with self._disk_check:
+            used = await offload(self._machine.disk_used, at_most=self._disk_allowed - 1)
+            grew, self._disk_used = used > self._disk_used, used
+            over, limit = used >= self._disk_allowed, self._limits.disk
+            if over or used + _DISK_SLACK < self._disk_allowed:
+                self._disk_allowed = max(limit, used + _DISK_SLACK)
+            if used > 2 * limit + (1 << 30):  # one command after another, each a little further
+                self._abort(self._limit("disk"))
+            elif over and ended:
+                ended._limit = ended._limit or self._limit("disk")
+                ended._stop()
+            elif over:
+                await self._end_largest(self._limit("disk"), "written")
+            elif self._is_nearly_full(grew):
+                self._abort(
+                    self._limit(
+                        "disk",
+                        f"the disk that holds {self._scratch.parents[1]} is nearly full; free some space",
+                    )
+                )
+
+    def _is_nearly_full(self, grew: bool) -> bool:
+        disk = os.statvfs(self._scratch)
+        no_room = grew and self._disk_used > _DISK_SLACK and disk.f_bavail * disk.f_frsize < _FREE_BYTES
+        return no_room or (
+            disk.f_files > 10 * _FREE_INODES and disk.f_favail < _FREE_INODES and bool(self.running)
+        )
