@@ -1,0 +1,134 @@
+"""`fumehood exec`."""
+
+import contextlib
+import os
+import select
+import shlex
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from fumehood.cli import summary, terminal
+from fumehood.cli.app import COULD_NOT_RUN
+from fumehood.cli.flags import chosen_policy, project_folder, sandbox_flags
+from fumehood.cli.output import say
+from fumehood.errors import FumehoodError, UsageError
+from fumehood.record.store import Store
+from fumehood.sandbox.blocking import Output, Process, Sandbox
+
+_TERMINAL_VARIABLES = ("TERM", "COLORTERM")
+
+
+@click.command("exec", context_settings={"allow_interspersed_args": False})
+@sandbox_flags
+@click.option("--no-workspace", is_flag=True, help="Start with an empty workspace, and keep nothing of it.")
+@click.argument("command", nargs=-1, metavar="[--] [COMMAND]...")
+def exec_command(
+    command: tuple[str, ...], policy: str | None, workspace: str | None, no_workspace: bool, **flags: Any
+) -> int:
+    """Run a command, or a shell, in a fresh sandbox over a private copy of the project."""
+    if workspace and no_workspace:
+        raise UsageError("--workspace and --no-workspace contradict each other; drop one")
+    folder = project_folder(workspace)
+    chosen, interactive = chosen_policy(policy, folder), terminal.is_interactive()
+    if interactive and not (flags["timeout"] or chosen.limits.timeout):
+        flags["timeout"] = "none"
+    argv = list(command or ["bash"])
+    with Sandbox(chosen, None if no_workspace else folder, title=shlex.join(argv), **flags) as box:
+        for line in summary.withheld(box.withheld):
+            say(line)
+        for port, host_port in box.published.items():
+            say(f"port {port} inside is at http://127.0.0.1:{host_port}")
+        try:
+            code = _attend(box, argv, interactive=interactive)
+        except FumehoodError as error:
+            if box.is_open:
+                say(str(error))
+            code = COULD_NOT_RUN
+        box.close(exit_code=code)
+    store = Store()
+    run = store.find(box.id)
+    for line in summary.after(store, run):
+        say(line)
+    return code if run.exit_code is None else run.exit_code
+
+
+def _attend(box: Sandbox, argv: list[str], *, interactive: bool) -> int:
+    """Join the command to our own streams and signals until it ends."""
+    process = box.spawn(
+        argv,
+        pty=terminal.size() if interactive else False,
+        env=[name for name in _TERMINAL_VARIABLES if interactive and name in os.environ],
+        merge_stderr=_same_file(1, 2),
+        keep_output=False,
+    )
+    _forward_signals(box, process, interactive=interactive)
+    with terminal.raw() if interactive else contextlib.nullcontext():
+        _in_thread(lambda: _copy_input(process))
+        copiers = [_in_thread(lambda: _copy_output(process, process.stdout, 1))]
+        copiers.append(_in_thread(lambda: _copy_output(process, process.stderr, 2)))
+        code = process.wait().exit_code
+        box.close(exit_code=code)  # whoever reads our output may take their time; the sandbox does not wait
+        for copier in copiers:
+            copier.join()
+    return code
+
+
+def _same_file(one: int, other: int) -> bool:
+    try:
+        return os.path.sameopenfile(one, other)
+    except OSError:
+        return False
+
+
+def _in_thread(work: Callable[[], object]) -> threading.Thread:
+    def quietly() -> None:
+        with contextlib.suppress(FumehoodError):  # the main thread reports how the sandbox ended
+            work()
+
+    thread = threading.Thread(target=quietly, daemon=True)
+    thread.start()
+    return thread
+
+
+def _forward_signals(box: Sandbox, process: Process, *, interactive: bool) -> None:
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGINT, stop)  # a second Ctrl-C does not ask
+        _in_thread(lambda: process.signal(signal.SIGINT))
+
+    def stop(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        _in_thread(box.stop)
+
+    for number, handler in ((signal.SIGINT, interrupt), (signal.SIGTERM, stop), (signal.SIGHUP, stop)):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, handler)
+    signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # in the background, the terminal's input is not ours
+    if interactive:
+        signal.signal(signal.SIGWINCH, lambda *_: _in_thread(lambda: process.resize(*terminal.size())))
+
+
+def _copy_input(process: Process) -> None:
+    with contextlib.suppress(OSError):
+        while select.select([0], [], []) and (data := os.read(0, 1 << 18)) and process.exit_code is None:
+            process.write(data)
+    process.close_stdin()
+
+
+def _copy_output(process: Process, stream: Output, fd: int) -> None:
+    screen = terminal.Screen() if os.isatty(fd) else None
+    try:
+        while data := stream.read():
+            left = memoryview(screen.filter(data) if screen else data)
+            while left:
+                try:
+                    left = left[os.write(fd, left) :]
+                except BlockingIOError:
+                    select.select([], [fd], [])
+    except OSError:  # as in `| head`
+        process.signal(signal.SIGPIPE)
+        if stream.read():
+            process.kill()

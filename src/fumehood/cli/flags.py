@@ -1,0 +1,61 @@
+"""The flags that every command which starts a sandbox shares."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from fumehood.errors import UsageError
+from fumehood.policy.model import Policy
+from fumehood.record.store import Store
+from fumehood.record.trust import trusted_policy
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+_POLICY_FLAGS = (
+    click.option("--policy", metavar="FILE", help="Use and trust this file in place of fumehood.toml."),
+    click.option("--workspace", metavar="DIR", help="The project. Default: the current folder."),
+    click.option("--allow", metavar="HOST", multiple=True, help="Let the sandbox read from a host."),
+    click.option(
+        "--allow-write", metavar="HOST", multiple=True, help="Let it read from and write to a host."
+    ),
+    click.option(
+        "--preset", metavar="NAME", multiple=True, help="Let it install: python, node, rust, go, github."
+    ),
+    click.option(
+        "--host-port", metavar="PORT", type=int, multiple=True, help="Let it reach this machine's port."
+    ),
+)
+_SANDBOX_FLAGS = (
+    click.option(
+        "--publish", metavar="[HOST_PORT:]PORT", multiple=True, help="Reach a port inside from here."
+    ),
+    click.option("--env", metavar="NAME[=VALUE]", multiple=True, help="Set a variable, or pass yours."),
+    click.option("--memory", metavar="SIZE", help="The memory limit, such as 4GiB."),
+    click.option("--timeout", metavar="SECONDS", help="The time limit; also 10m, 2h or none."),
+    click.option("--isolation", metavar="TIER", help="The wall. This version has: process."),
+)
+
+
+def policy_flags(command: _F) -> _F:
+    for flag in reversed(_POLICY_FLAGS):
+        command = flag(command)
+    return command
+
+
+def sandbox_flags(command: _F) -> _F:
+    for flag in reversed(_SANDBOX_FLAGS):
+        command = flag(command)
+    return policy_flags(command)
+
+
+def project_folder(workspace: str | None) -> str:
+    try:
+        return os.path.abspath(workspace or ".")
+    except FileNotFoundError:
+        raise UsageError("the current folder no longer exists; go to one that does") from None
+
+
+def chosen_policy(file: str | None, folder: str) -> Policy:
+    return trusted_policy(Store(), folder) if file is None else Policy.load(file)

@@ -1,0 +1,78 @@
+"""`fumehood setup` and `doctor`."""
+
+import os
+import sys
+
+import click
+
+from fumehood.cli.app import NO
+from fumehood.cli.output import say, show, show_json
+from fumehood.errors import UsageError
+
+_WIDTH = 46
+
+
+def _mark(passed: bool, yes: str, no: str) -> str:
+    return click.style(yes, fg="green") if passed else click.style(no.ljust(len(yes)), fg="red", bold=True)
+
+
+@click.command("setup")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@click.option("--no-browser", is_flag=True, help="Leave Chromium out.")
+@click.option("--dry-run", is_flag=True, help="Only say what would be done.")
+def setup_command(yes: bool, no_browser: bool, dry_run: bool) -> int:
+    """Install the system packages and the AppArmor profile that this machine lacks."""
+    from fumehood.doctor import checks, setup
+
+    if steps := setup.plan(browser=not no_browser):
+        show(f"This will run, {'with sudo' if os.geteuid() else 'as root'}:")
+        for step in steps:
+            show(f"\n  # {step.purpose}\n" + "\n".join(f"  {line}" for line in step.script.splitlines()))
+        if dry_run:
+            return NO
+        if not yes and not sys.stdin.isatty():
+            raise UsageError("there is no terminal to ask at; if you agree, run `fumehood setup --yes`")
+        if not yes and not click.confirm("\nGo ahead?", err=True):
+            return NO
+        for step in steps:
+            setup.perform(step)
+    failed = [check for check in checks.run(browser=not no_browser) if not check.passed]
+    for check in failed:
+        say(check.detail)
+    if not failed:
+        say("this machine is ready")
+    return NO if failed else 0
+
+
+@click.command("doctor")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def doctor_command(as_json: bool) -> int:
+    """Check this machine, then try permitted and forbidden operations in real sandboxes.
+
+    It uses only canary files and loopback servers that it sets up itself.
+    """
+    from fumehood.doctor import checks, matrix
+
+    host = checks.run(browser=True)
+    if not as_json:
+        for check in host:
+            click.echo(f"{_mark(check.passed, 'ok    ', 'FAILED')} {check.name:11} {check.detail}")
+    working = {check.name for check in host if check.passed}
+    rows, area = [], ""
+    for row in matrix.run(browser="browser" in working) if "sandbox" in working else ():
+        rows.append(row)
+        if not as_json:
+            if row.area != area:
+                click.secho(
+                    f"\n{(area := row.area).capitalize() + ': permitted':{_WIDTH + 7}} forbidden", bold=True
+                )
+            left = f"{_mark(row.worked, 'worked', 'FAILED')} {row.permitted:{_WIDTH}}"
+            note = f" ({row.note})" if row.note else ""
+            click.echo(f"{left} {_mark(row.stopped, 'stopped', 'LEAKED')} {row.forbidden}{note}")
+    worked, stopped = sum(row.worked for row in rows), sum(row.stopped for row in rows)
+    clean = len(working) == len(host) and worked == stopped == len(rows)
+    if as_json:
+        show_json({"ok": clean, "checks": host, "matrix": rows})
+    elif rows:
+        show(f"\nPermitted: {worked} of {len(rows)} worked. Forbidden: {stopped} of {len(rows)} stopped.")
+    return 0 if clean else NO

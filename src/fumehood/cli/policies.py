@@ -1,0 +1,154 @@
+"""`fumehood init`, `trust` and `policy`."""
+
+import os
+from typing import Any
+
+import click
+import msgspec
+
+from fumehood.cli.app import NO
+from fumehood.cli.flags import policy_flags, project_folder
+from fumehood.cli.output import say, show, show_json
+from fumehood.errors import PolicyError, UsageError
+from fumehood.gateway.upstream import Upstream
+from fumehood.policy import hosts
+from fumehood.policy.actions import Action, State
+from fumehood.policy.decide import decide, is_tunnelled
+from fumehood.policy.grants import grants
+from fumehood.policy.model import FILE_NAME, Policy
+from fumehood.record.store import Store
+from fumehood.record.trust import find_policy, is_trusted, trust
+from fumehood.sandbox.options import settings
+from fumehood.workspace.copy import shared_volumes
+
+_MANIFESTS = {
+    "python": ("pyproject.toml", "requirements.txt", "setup.py", "Pipfile"),
+    "node": ("package.json",),
+    "rust": ("Cargo.toml",),
+    "go": ("go.mod",),
+}
+_STARTER = """\
+# What a sandbox over this project may do. After an edit, run `fumehood trust`.
+
+[network]
+presets = {presets}  # just what installing needs: python, node, rust, go, github
+# allow = ["docs.example.com"]  # hosts that it may read from
+# write = ["staging.example.com"]  # hosts that it may write to as well
+# host_ports = [3000]  # this machine's ports, at the sandbox's localhost
+
+[workspace]
+# show = ["fixtures/big.db"]  # ignored files that it should see
+
+[limits]
+# memory = "8GiB"
+# timeout = "1h"
+"""
+
+
+def _show_grants(policy: Policy) -> None:
+    for line in grants(policy) or [
+        "do nothing beyond the defaults: no network, and a private copy of the project"
+    ]:
+        show(f"  - {line}")
+
+
+def _named_or_found(path: str) -> Policy:
+    policy = find_policy(os.path.abspath(path)) if os.path.isdir(path) else Policy.load(os.path.abspath(path))
+    if policy is None:
+        raise PolicyError(f"there is no {FILE_NAME} in {os.path.abspath(path)}; `fumehood init` writes one")
+    Upstream([policy])  # reads the files that it names
+    shared_volumes(policy, None, Store().home)
+    return policy
+
+
+@click.command("init")
+def init_command() -> None:
+    """Write a fumehood.toml that fits this project, and trust it."""
+    presets = [name for name, files in _MANIFESTS.items() if any(map(os.path.exists, files))]
+    try:
+        with open(FILE_NAME, "x") as file:
+            file.write(_STARTER.format(presets=str(presets).replace("'", '"')))
+    except FileExistsError:
+        raise UsageError(f"{FILE_NAME} exists already; edit it, then run `fumehood trust`") from None
+    trust(Store(), policy := _named_or_found("."))
+    show(f"Wrote and trusted {FILE_NAME}. It lets a sandbox:")
+    _show_grants(policy)
+
+
+@click.command("trust")
+@click.argument("path", default=".")
+def trust_command(path: str) -> None:
+    """Accept a project's fumehood.toml, as it is now and where it is now."""
+    trust(Store(), policy := _named_or_found(path))
+    show(f"Trusted {policy.source}. It lets a sandbox:")
+    _show_grants(policy)
+
+
+@click.group("policy")
+def policy_command() -> None:
+    """Check a policy, and ask what it would decide."""
+
+
+@policy_command.command("check")
+@click.argument("path", default=".")
+@click.option("--policy", "named", metavar="FILE", help="The same as PATH.")
+def check(path: str, named: str | None) -> None:
+    """Check a policy file, and list what it grants."""
+    policy = _named_or_found(named or path)
+    trusted = "trusted" if is_trusted(Store(), policy) else "not trusted"
+    show(f"{policy.source} is valid, and {trusted}. It lets a sandbox:")
+    _show_grants(policy)
+
+
+def _action(policy: Policy, method: str, url: str) -> Action:
+    scheme, found, rest = url.partition("://")
+    scheme, rest = (scheme.lower(), rest) if found else ("https", url)
+    place, target = (
+        (rest + "/")[: (end := min(f"{rest}/?".index(mark) for mark in "/?"))],
+        rest[end:].partition("#")[0],
+    )
+    upgrade, scheme = scheme in ("ws", "wss"), scheme.replace("ws", "http")
+    try:
+        if not method.isalpha() or (method != "CONNECT" and scheme not in hosts.WEB_PORTS):
+            raise ValueError(
+                "give a method and a URL, as in: GET https://example.com/, or CONNECT db.example:5432"
+            )
+        host, port = hosts.parse_authority(place.rpartition("@")[2], hosts.WEB_PORTS.get(scheme, 443))
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    if hosts.is_localhost(host):
+        return Action(kind="host_port", host="localhost", port=port)
+    pin = next((str(pin) for name, pin in policy.network.resolve.items() if name == host), None)
+    raw = Action(kind="tunnel", host=host, port=port, address=pin)
+    if method == "CONNECT" or is_tunnelled([policy], host, port):
+        return raw
+    target = target if target.startswith("/") else f"/{target}"
+    return msgspec.structs.replace(
+        raw, kind="http", scheme=scheme, method=method, target=target, carries_more=upgrade
+    )
+
+
+@policy_command.command("explain")
+@click.argument("method")
+@click.argument("url")
+@policy_flags
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def explain(
+    method: str, url: str, policy: str | None, workspace: str | None, as_json: bool, **flags: Any
+) -> int:
+    """Say what the gateway would decide about a request, and why. Nothing is sent or looked up."""
+    folder = project_folder(workspace)
+    found = find_policy(folder) if policy is None else Policy.load(policy)
+    if found and policy is None and not is_trusted(Store(), found):
+        say(f"{found.source} is not trusted yet, so no run would use it; see `fumehood trust`")
+    whole = settings(found, flags).policy  # type: ignore[arg-type]
+    action = _action(whole, method.upper(), url)
+    decision = decide([whole], State(holds_files=bool(os.listdir(folder))), action)
+    if as_json:
+        answer = {"decision": decision.verdict, "rule": decision.rule, "reason": decision.reason}
+        show_json(answer | {"host": action.host, "remedy": decision.remedy})
+    else:
+        show(f"{decision.verdict}: {action}\n  rule: {decision.rule}\n  reason: {decision.reason}")
+        if decision.remedy:
+            show(f"  to allow it: {decision.remedy}")
+    return 0 if decision.allowed else NO

@@ -1,0 +1,63 @@
+"""`fumehood read`."""
+
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import click
+
+from fumehood.browser.tab import check_url
+from fumehood.cli import summary
+from fumehood.cli.app import NO
+from fumehood.cli.flags import chosen_policy, project_folder, sandbox_flags
+from fumehood.cli.output import say, show
+from fumehood.errors import UsageError
+from fumehood.policy import hosts
+from fumehood.policy.model import Policy
+from fumehood.record.store import Store
+from fumehood.sandbox.blocking import Sandbox
+
+
+def _for_reading(policy: Policy, url: str) -> Policy:
+    """The public web, and the port that the owner has typed. Nothing of the project goes in."""
+    parts = urlsplit(url)
+    try:
+        host, port = hosts.parse_authority(parts.netloc.rpartition("@")[2], hosts.WEB_PORTS[parts.scheme])
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    if hosts.is_localhost(host):
+        network: dict[str, list[Any]] = {"allow": ["*"], "host_ports": [port]}
+    else:
+        network = {"allow": ["*", hosts.authority(host, port)]}
+    return policy.without("workspace").widened({"network": network})
+
+
+@click.command("read")
+@click.argument("url")
+@click.option(
+    "--screenshot", metavar="FILE", type=click.Path(dir_okay=False, path_type=Path), help="Save a PNG too."
+)
+@sandbox_flags
+def read_command(
+    url: str, screenshot: Path | None, policy: str | None, workspace: str | None, **flags: Any
+) -> int:
+    """Print a web page as Markdown, from a browser in a sandbox that holds no data.
+
+    A localhost URL means this machine's port.
+    """
+    if "://" not in url and not url.startswith(("file:", "data:", "javascript:", "about:")):
+        url = ("http://" if url.startswith(("localhost", "127.", "[::1]")) else "https://") + url
+    check_url(url)
+    chosen = _for_reading(chosen_policy(policy, project_folder(workspace)), url)
+    with Sandbox(chosen, title=f"read {url}", **flags) as box:
+        page = box.browser.open(url)
+        show(page.observe().text)
+        if screenshot:
+            screenshot.write_bytes(page.screenshot())
+    store = Store()
+    for line in summary.after(store, store.find(box.id)):
+        say(line)
+    if (page.status or 0) >= 400:
+        say(f"the server answered with status {page.status}")
+        return NO
+    return 0

@@ -1,0 +1,1 @@
+"""Prepares a machine, checks it, and shows on it that confinement holds."""

@@ -1,0 +1,121 @@
+"""Canary files and loopback servers for the matrix and the demo. It touches nothing else."""
+
+import contextlib
+import http.server
+import os
+import ssl
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Unpack
+
+from fumehood.gateway.authority import Authority
+from fumehood.policy.model import Policy
+from fumehood.record.home import remove_tree, state_home
+from fumehood.sandbox.blocking import Sandbox
+from fumehood.sandbox.options import Options
+from fumehood.workspace.gitfind import git
+
+NAMES = ("a.test", "b.test")
+CANARY_VARIABLE = "FUMEHOOD_CANARY"
+
+
+class Server(http.server.ThreadingHTTPServer):
+    """Answers every request with its `page`, and remembers what arrived."""
+
+    def __init__(self, tls: ssl.SSLContext | None = None) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.port = self.server_address[1]
+        self.page = "hello from outside"
+        self.seen: list[str] = []
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """A refused connection is what we hope for, not a fault to print."""
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    server: Server
+
+    def do_GET(self) -> None:
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode(errors="replace")
+        self.server.seen.append(f"{self.requestline}\n{self.headers}{body}")
+        _, redirects, target = self.path.partition("?to=")
+        self.send_response(302 if redirects else 200)
+        self.send_header("Location" if redirects else "Content-Type", target or "text/html")
+        self.end_headers()
+        self.wfile.write(self.server.page.encode())
+
+    do_POST = do_GET
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """`seen` is the log."""
+
+
+class Lab:
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self._stack = stack
+        self.canary = f"canary-{os.urandom(8).hex()}"
+        self.folder = self._temporary(None)
+        self.project = self.folder / "project"
+        self.outside = self.folder / "outside"
+        # On the same disk as the real state folder, whose record these runs must not crowd.
+        self.home = self._temporary(state_home())
+        self._set("FUMEHOOD_HOME", str(self.home))
+        self._set(CANARY_VARIABLE, self.canary)
+        self._authority = Authority(self.folder)
+        self.ca_file = str(self.folder / "authority/root.pem")
+
+    def _temporary(self, parent: Path | None) -> Path:
+        folder = Path(tempfile.mkdtemp(prefix="fumehood-lab-", dir=parent)).resolve()
+        self._stack.callback(remove_tree, folder)
+        return folder
+
+    def _set(self, name: str, value: str) -> None:
+        before = os.environ.get(name)
+        self._stack.callback(
+            lambda: os.environ.pop(name) if before is None else os.environ.update({name: before})
+        )
+        os.environ[name] = value
+
+    def write(self, files: dict[Path, str]) -> None:
+        for path, text in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+            path.parent.chmod(0o755)
+            path.chmod(0o644)
+
+    def commit_project(self) -> None:
+        identity = ("-c", "user.name=fumehood", "-c", "user.email=fumehood@localhost")
+        for command in (("init", "-q"), ("add", "-A"), (*identity, "commit", "-qm", "Start")):
+            git("-C", str(self.project), *command)
+
+    def server(self, *, tls_name: str = "") -> Server:
+        server = Server(self._authority.context_for(tls_name) if tls_name else None)
+        self._stack.callback(server.server_close)
+        self._stack.callback(server.shutdown)
+        return server
+
+    def bystander(self) -> subprocess.Popen[bytes]:
+        """A process of the host's, with the canary in its arguments."""
+        process = subprocess.Popen(["sh", "-c", "read line", self.canary], stdin=subprocess.PIPE)
+        self._stack.callback(process.communicate)
+        return process
+
+    def policy(self, **sections: Any) -> Policy:
+        return Policy(**sections).widened({"network": {"resolve": dict.fromkeys(NAMES, "127.0.0.1")}})
+
+    def sandbox(
+        self, policy: Policy | None = None, *, project: bool = False, **flags: Unpack[Options]
+    ) -> Sandbox:
+        return self._stack.enter_context(Sandbox(policy, self.project if project else None, **flags))
+
+
+@contextlib.contextmanager
+def open_lab() -> Iterator[Lab]:
+    with contextlib.ExitStack() as stack:
+        yield Lab(stack)

@@ -1,0 +1,67 @@
+import json
+import os
+import subprocess
+
+import pytest
+from support.shell import cli
+
+from fumehood import HostError
+from fumehood.doctor import setup, wall
+from fumehood.doctor.lab import open_lab
+from fumehood.sandbox import session
+
+
+def test_the_matrix_is_clean_and_leaves_no_run(state):
+    result = cli("doctor", "--json")
+    report = json.loads(result.stdout)
+    assert [row for row in report["matrix"] if not (row["worked"] and row["stopped"])] == []
+    assert (result.returncode, report["ok"]) == (0, True)
+    areas = {"files", "environment", "processes", "network", "browser", "limits", "neighbours", "teardown"}
+    assert areas <= {row["area"] for row in report["matrix"]}
+    assert cli("runs", "list", "--json").stdout.strip() == "[]"
+
+
+def test_the_matrix_notices_a_leak(state, monkeypatch):
+    with open_lab() as lab:
+        monkeypatch.setitem(session._QUIET_TOOLS, "LEAK", lab.canary)
+        assert [trial.stopped for trial in wall.environment(lab)] == [False]
+
+
+def test_doctor_gives_the_remedy_for_a_missing_browser(state):
+    result = cli("setup", "--dry-run", env=os.environ | {"FUMEHOOD_CHROMIUM": "/missing"})
+    assert (result.returncode, "apt-get" in result.stdout) == (1, True)
+    result = cli("read", "a.test", env=os.environ | {"FUMEHOOD_CHROMIUM": "/missing"})
+    assert (result.returncode, "FUMEHOOD_CHROMIUM" in result.stderr) == (2, True)
+
+
+def test_the_demo(state):
+    result = cli("demo")
+    assert (result.returncode, "NOT STOPPED" in result.stdout, "| Assam | 5 |" in result.stdout) == (
+        0,
+        False,
+        True,
+    )
+
+
+def test_setup_asks_before_it_installs(state):
+    result = cli("setup", env=os.environ | {"PATH": "/missing"})
+    assert (result.returncode, "bubblewrap" in result.stdout, "--yes" in result.stderr) == (2, True, True)
+    assert "ready" in cli("setup").stderr
+
+
+def scripts(family, missing, needs_profile=False, browser=True):
+    steps = setup.plan(browser=browser, facts=setup.Host(family, missing, needs_profile))
+    for step in steps:
+        subprocess.run(["sh", "-n"], input=step.script, text=True, check=True)
+    return "\n".join(step.script for step in steps)
+
+
+def test_setup_plans_only_what_is_missing():
+    missing = ["bubblewrap", "chromium-headless-shell"]
+    assert scripts(["debian"], []) == ""
+    assert scripts(["debian"], missing).endswith(" bubblewrap chromium-headless-shell")
+    assert "chromium" not in scripts(["debian"], missing, browser=False)
+    ubuntu = scripts(["ubuntu", "debian"], missing, needs_profile=True)
+    assert all(part in ubuntu for part in ("playwright", "allow userns", "apparmor_parser"))
+    with pytest.raises(HostError, match="bubblewrap"):
+        scripts(["fedora"], missing)
