@@ -7,7 +7,15 @@ from typing import Literal
 Kind = Literal["public", "private", "forbidden"]
 
 # Cloud metadata services hand out the machine's credentials. Most are link-local; these are not.
-_METADATA = ("100.100.100.200/32", "168.63.129.16/32", "192.0.0.192/32", "fd00:ec2::/32", "fd20:ce::254/128")
+_METADATA = (
+    "100.100.100.200/32",
+    "168.63.129.16/32",
+    "192.0.0.192/32",
+    "fd00:ec2::/32",
+    "fd20:ce::254/128",
+    "fd00:c1::a9fe:a9fe/128",
+    "fd00:42::42/128",
+)
 _NO_HOST = ("0.0.0.0/8", "240.0.0.0/4")  # 0.0.0.0 dials this machine
 _CARRY_IPV4 = ("::ffff:0:0/96", "::ffff:0:0:0/96", "::/96", "64:ff9b::/96", "64:ff9b:1::/48")
 
