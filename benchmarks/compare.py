@@ -18,11 +18,12 @@ REQUESTS, IDLE = 16000, 200
 
 def report(work, unit, ours, peers, *, more_is_better=False):
     """`peers` maps a name to its figure and the ratio that we aim for, if any."""
+    digits = 0 if ours > 20 else 2
     for name, (figure, target) in peers.items():
         ratio = ours / figure if more_is_better else figure / ours
         verdict = "" if target is None else f"{target}x: {'met' if ratio >= target else 'MISSED'}"
         print(
-            f"| {work} | {ours:.4g} {unit} | {name} | {figure:.4g} {unit} | {ratio:.1f}x | {verdict} |",
+            f"| {work} | {ours:,.{digits}f} {unit} | {name} | {figure:,.{digits}f} {unit} | {ratio:.1f}x | {verdict} |",
             flush=True,
         )
 
@@ -64,7 +65,8 @@ def live_command(stage):
 def timed_script(curl, expected):
     """Times curl where it runs, so that no sandbox's start counts, and checks that every reply was whole."""
     check = f"awk '$1 == 200 {{ n += $2 }} END {{ exit n != {expected} }}'"
-    return f"TIMEFORMAT=%R; {{ time curl -s {curl} -o /dev/null -w '%{{http_code}} %{{size_download}}\\n' 2>/dev/null | {check}; }} 2>&1"
+    report = "-o /dev/null -w '%{http_code} %{size_download}\\n' 2>/dev/null"
+    return f"TIMEFORMAT=%R; {{ time curl -s {curl} {report} | {check}; }} 2>&1"
 
 
 def through_each(stage, script, *, inspect):

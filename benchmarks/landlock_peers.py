@@ -1,4 +1,4 @@
-"""nono and sandlock, on the peers' interpreter. Each confines one command at a time, and shares the host's localhost."""
+"""nono and sandlock, on the peers' interpreter. Each confines one command at a time."""
 
 import json
 import os
