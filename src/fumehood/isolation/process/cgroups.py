@@ -16,6 +16,7 @@ LIMITS = {"memory": "memory", "pids": "processes", "cpu": "cpus"}  # controller 
 _PERIOD_MICROSECONDS = 100_000
 _LEAF = "fumehood.owner"
 _SCOPE_SECONDS = 2
+_SYSTEMD = "org.freedesktop.systemd1"
 _numbers = itertools.count()
 
 
@@ -41,7 +42,31 @@ def _memberships(pid: int) -> dict[str, str]:
     return folders
 
 
-def _claim(folder: str, ours: set[int]) -> dict[str, str]:
+def _ask_systemd(verb: str, path: str, interface: str, *arguments: str) -> bytes | None:
+    import subprocess
+
+    busctl = ["busctl", "--user" if os.geteuid() else "--system", verb, _SYSTEMD]
+    command = [*busctl, f"/org/freedesktop/systemd1{path}", f"{_SYSTEMD}.{interface}", *arguments]
+    try:
+        return subprocess.run(command, capture_output=True, check=True, timeout=_SCOPE_SECONDS).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def _may_divide(own: str) -> bool:
+    """Root, or a user under their own manager, can also write to a unit that systemd has not delegated.
+
+    But systemd stops such a unit as a whole when the kernel kills one command in it for its memory.
+    """
+    kind = own.rpartition(".")[2]
+    if kind not in ("service", "scope"):
+        return True
+    with contextlib.suppress(OSError):  # only the system's manager leaves this mark, since version 251
+        return os.getxattr(own, "user.delegate") == b"1"
+    return _ask_systemd("get-property", "/unit/self", kind.title(), "Delegate") == b"b true"
+
+
+def _claim(folder: str, ours: set[int], *, delegated: bool = False) -> dict[str, str]:
     """Turn on a v2 cgroup's controllers for its children. That needs it to hold no process itself."""
     if os.path.basename(folder) == _LEAF:  # we, or the process that started us, did this before
         folder = os.path.dirname(folder)
@@ -49,7 +74,8 @@ def _claim(folder: str, ours: set[int]) -> dict[str, str]:
     if not wanted or not os.access(folder, os.W_OK) or not os.access(f"{folder}/cgroup.procs", os.W_OK):
         return {}
     enabled = wanted & set(read_setting(f"{folder}/cgroup.subtree_control").split())
-    if not enabled and set(map(int, read_setting(f"{folder}/cgroup.procs").split())) <= ours:
+    alone = set(map(int, read_setting(f"{folder}/cgroup.procs").split())) <= ours
+    if not enabled and alone and (delegated or _may_divide(folder)):
         with contextlib.suppress(OSError):
             os.makedirs(f"{folder}/{_LEAF}", exist_ok=True)
             for pid in ours:
@@ -63,10 +89,7 @@ def _delegated_scope(keeper: int) -> str | None:
     """Ask systemd for a scope that holds the keeper. It goes when the keeper does."""
     if not os.path.isdir("/run/systemd/system"):
         return None
-    import subprocess
-
     unit = f"fumehood{keeper}.scope"
-    manager = ["org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"]
     properties = [
         "PIDs",
         "au",
@@ -79,11 +102,8 @@ def _delegated_scope(keeper: int) -> str | None:
         "s",
         "inactive-or-failed",
     ]
-    call = ["call", *manager, "StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail", "3", *properties, "0"]
-    try:
-        busctl = ["busctl", "--user" if os.geteuid() else "--system", "--quiet"]
-        subprocess.run(busctl + call, capture_output=True, check=True, timeout=_SCOPE_SECONDS)
-    except (OSError, subprocess.SubprocessError):
+    call = ["StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail", "3", *properties, "0"]
+    if _ask_systemd("call", "", "Manager", *call) is None:
         return None
     deadline = time.monotonic() + _SCOPE_SECONDS
     while time.monotonic() < deadline:
@@ -103,7 +123,7 @@ def find_parents(keeper: int) -> Parents:
     if "" in own and "memory" not in own:
         folders = _claim(own[""], {os.getpid(), keeper})
         if not folders and (scope := _delegated_scope(keeper)):
-            folders = _claim(scope, {keeper})
+            folders = _claim(scope, {keeper}, delegated=True)
         parents = Parents(2, folders)
     for folder in set(parents.folders.values()):
         sweep_cgroups(folder)
