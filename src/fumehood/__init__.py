@@ -4,6 +4,7 @@
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from fumehood.errors import (
+        ApprovalError,
         BrowserError,
         ConflictError,
         FileError,
@@ -14,16 +15,22 @@ if TYPE_CHECKING:
         RecordError,
         RefusedError,
         SandboxError,
+        SecretError,
+        ToolError,
         UsageError,
         WaitTimeout,
         WorkspaceError,
     )
+    from fumehood.gateway.approvals import Approval
+    from fumehood.gateway.job import Job
     from fumehood.policy.model import Policy
     from fumehood.sandbox.asynchronous import AsyncSandbox
     from fumehood.sandbox.blocking import Sandbox
     from fumehood.sandbox.results import Changes, PythonResult, Result
 
 __all__ = [
+    "Approval",
+    "ApprovalError",
     "AsyncSandbox",
     "BrowserError",
     "Changes",
@@ -31,6 +38,7 @@ __all__ = [
     "FileError",
     "FumehoodError",
     "HostError",
+    "Job",
     "LimitError",
     "Policy",
     "PolicyError",
@@ -40,12 +48,15 @@ __all__ = [
     "Result",
     "Sandbox",
     "SandboxError",
+    "SecretError",
+    "ToolError",
     "UsageError",
     "WaitTimeout",
     "WorkspaceError",
 ]
 
 _MODULES = {"Policy": "policy.model", "Sandbox": "sandbox.blocking", "AsyncSandbox": "sandbox.asynchronous"}
+_MODULES |= {"Approval": "gateway.approvals", "Job": "gateway.job"}
 _MODULES |= dict.fromkeys(("Changes", "PythonResult", "Result"), "sandbox.results")
 
 if not TYPE_CHECKING:

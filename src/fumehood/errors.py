@@ -53,6 +53,18 @@ class RecordError(FumehoodError):
     """The record cannot be read or written."""
 
 
+class SecretError(FumehoodError):
+    """A secret cannot be had, or cannot be kept out of the sandbox."""
+
+
+class ApprovalError(FumehoodError):
+    """There is no such approval waiting, or it cannot be answered that way."""
+
+
+class ToolError(Exception):
+    """For a host tool to raise. Its message goes to the sandbox; any other exception's does not."""
+
+
 class BrowserError(FumehoodError):
     """A page could not be opened or read."""
 

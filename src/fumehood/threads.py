@@ -1,10 +1,12 @@
 """Runs blocking work off the event loop."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import functools
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any, ParamSpec, TypeVar
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -25,3 +27,30 @@ async def offload(work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -
                 await asyncio.wait([done])
         done.exception()
         raise
+
+
+def call_back(
+    function: Callable[..., Any], home: asyncio.AbstractEventLoop | None, /, *args: Any, **kwargs: Any
+) -> asyncio.Future[Any]:
+    """Run the owner's own code, which may block for hours, where it cannot hold up our loop or Python's exit.
+
+    A coroutine runs on `home`, the loop that its owner started the sandbox from, if there is one.
+    """
+    done: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+    async def awaited(work: Awaitable[Any]) -> Any:
+        return await work
+
+    def run() -> None:
+        try:
+            result = function(*args, **kwargs)
+            if isinstance(result, Awaitable):
+                work = awaited(result)
+                result = asyncio.run_coroutine_threadsafe(work, home).result() if home else asyncio.run(work)
+            done.set_result(result)
+        except BaseException as error:  # noqa: BLE001 - it is the caller's to judge
+            done.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+
+    done.set_running_or_notify_cancel()
+    threading.Thread(target=run, name="fumehood-callback", daemon=True).start()
+    return asyncio.wrap_future(done)

@@ -120,6 +120,19 @@ def test_a_dialog_on_load_does_not_hang(net):
         assert "confirmed: false" in box.browser.open(net.a.url).observe().text
 
 
+def test_read_gives_a_page_none_of_the_projects_grants(net, project, tmp_path):
+    local = net.plain_b
+    net.plain_a.routes["/"] = f'<img src="http://localhost:{local.port}/">'
+    (tmp_path / "p.toml").write_text(
+        f'[network]\nresolve = {{ "a.test" = "127.0.0.1" }}\nhost_ports = [{local.port}]'
+    )
+    assert cli("read", "--policy", tmp_path / "p.toml", net.plain_a.url).returncode == 0
+    assert not local.seen
+    cli("read", "--policy", tmp_path / "p.toml", "--host-port", local.port, net.plain_a.url)
+    assert local.seen
+    assert cli("read", "http://[::1").returncode == 2
+
+
 def test_read(net, project, tmp_path):
     net.plain_a.routes["/"] = "<h1>Hello</h1>\x1b]52;c;AAAA\x07"
     result = cli("read", f"localhost:{net.plain_a.port}", "--screenshot", tmp_path / "page.png")

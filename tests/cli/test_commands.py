@@ -4,7 +4,7 @@ import tarfile
 
 import pexpect
 import pytest
-from support.shell import FUMEHOOD, cli, write
+from support.shell import FUMEHOOD, cli, sh, write
 
 POLICY = '[network]\nallow = ["a.test"]\nca_files = ["ca.pem"]\n[workspace]\nmounts = [{ source = "../link", target = "/d" }]\n'
 
@@ -42,6 +42,14 @@ def test_trust_binds_the_path_and_the_content(with_policy, tmp_path, change):
     assert cli("exec", "true", cwd=folder).returncode == 125
     cli("trust", folder)
     assert cli("exec", "true", cwd=folder).returncode == 0
+
+
+def test_a_folder_of_a_checkout_has_the_checkouts_policy(project, state):
+    write(project, {"fumehood.toml": '[env]\nFROM = "the top"', "sub/a": ""})
+    assert cli("exec", "printenv", "FROM", cwd=project / "sub").returncode == 1
+    sh("git init -q")
+    cli("trust")
+    assert cli("exec", "printenv", "FROM", cwd=project / "sub").stdout == "the top\n"
 
 
 def test_init_fits_the_project_and_never_overwrites(project, state):

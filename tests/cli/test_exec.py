@@ -34,6 +34,13 @@ def test_one_destination_keeps_the_order_of_both_streams(project):
     assert lines == [b"%d" % number for number in range(1, 201) for _ in "ab"]
 
 
+def test_output_is_never_lost_silently(project):
+    assert cli("exec", "bash", "-c", "exec > >(sleep 0.05; tee log); echo late").stdout == "late\n"
+    with open("/dev/full", "w") as full:
+        result = subprocess.run([*FUMEHOOD, "exec", "echo"], stdout=full, stderr=subprocess.PIPE, check=False)
+    assert (result.returncode, b"No space left" in result.stderr) == (125, True)
+
+
 def test_a_closed_pipe_ends_the_command(project):
     with start("yes") as run:
         run.stdout.readline()

@@ -8,7 +8,7 @@ from support.shell import cli
 from fumehood import HostError
 from fumehood.doctor import setup, wall
 from fumehood.doctor.lab import open_lab
-from fumehood.sandbox import session
+from fumehood.sandbox import binding
 
 
 def test_the_matrix_is_clean_and_leaves_no_run(state):
@@ -16,14 +16,27 @@ def test_the_matrix_is_clean_and_leaves_no_run(state):
     report = json.loads(result.stdout)
     assert [row for row in report["matrix"] if not (row["worked"] and row["stopped"])] == []
     assert (result.returncode, report["ok"]) == (0, True)
-    areas = {"files", "environment", "processes", "network", "browser", "limits", "neighbours", "teardown"}
+    areas = {
+        "files",
+        "environment",
+        "processes",
+        "network",
+        "browser",
+        "limits",
+        "neighbours",
+        "teardown",
+        "secrets",
+        "private data",
+        "approvals",
+        "controls",
+    }
     assert areas <= {row["area"] for row in report["matrix"]}
     assert cli("runs", "list", "--json").stdout.strip() == "[]"
 
 
 def test_the_matrix_notices_a_leak(state, monkeypatch):
     with open_lab() as lab:
-        monkeypatch.setitem(session._QUIET_TOOLS, "LEAK", lab.canary)
+        monkeypatch.setitem(binding.QUIET_TOOLS, "LEAK", lab.canary)
         assert [trial.stopped for trial in wall.environment(lab)] == [False]
 
 

@@ -98,6 +98,26 @@ def test_toolchains_under_home_work_and_what_lies_beside_them_stays_out(tmp_path
         assert "Read-only" in box.exec(f"touch {home}/.cargo/bin/new").stderr
 
 
+def test_dot_local_is_never_taken_for_a_toolchain_and_user_installs_work(tmp_path, monkeypatch):
+    site = subprocess.getoutput("python3 -m site --user-site").partition(".local/")[2]
+    real = write(
+        tmp_path / "real/.local", {"share/keyrings/login": CANARY, f"{site}/mine.py": "print('imported')"}
+    )
+    program(real / "bin", "tool", "python3 -m mine")
+    (tmp_path / "link").symlink_to(tmp_path / "real")
+    monkeypatch.setenv("HOME", str(tmp_path / "link"))
+    monkeypatch.setenv("PATH", f"{real}/bin:{os.environ['PATH']}")
+    with Sandbox() as box:
+        assert ok(box, "tool") == "imported\n"
+        assert not box.files.exists(real / "share/keyrings/login")
+
+
+def test_a_virtualenv_whose_python_is_not_inside_is_explained(project, tmp_path):
+    write(project, {".venv/pyvenv.cfg": "", ".venv/bin/activate": ""})
+    (project / ".venv/bin/python").symlink_to(tmp_path / "elsewhere/python")
+    assert "name it in mounts" in cli("exec", ".venv/bin/python").stderr
+
+
 def test_nothing_in_the_project_adds_a_mount(project, tmp_path, monkeypatch):
     outside = write(tmp_path / "outside", {"bin/python": CANARY, "lib/key": CANARY})
     write(project, {".venv/pyvenv.cfg": f"home = {outside}/bin\n", ".python-version": str(outside)})

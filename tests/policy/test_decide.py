@@ -59,7 +59,14 @@ def test_ports():
 
 
 @pytest.mark.parametrize(
-    "action", [request(method="POST"), request(method="DELETE"), request(carries_more=True)]
+    "action",
+    [
+        request(method="POST"),
+        request(method="DELETE"),
+        request(has_body=True),
+        request(upgrade=True),
+        request(overridden=True),
+    ],
 )
 def test_a_write_needs_write(action):
     assert verdict(action, allow=["a.test"]) == "ask"

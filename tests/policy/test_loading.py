@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fumehood import Policy, PolicyError
+from fumehood.policy.base import plain
 from fumehood.policy.grants import grants
-from fumehood.policy.model import plain
 from fumehood.policy.units import Duration, Size
 
 

@@ -91,6 +91,14 @@ def test_old_runs_go_but_waiting_changes_stay(state, project, keep):
     assert [path.name for path in (state / "runs").iterdir()] == [ids[0]]
 
 
+def test_a_long_run_does_not_prune_itself(state):
+    policy = Policy(record={"keep": {"runs": 2}})
+    with Sandbox(policy) as long:
+        for _ in range(3):
+            Sandbox(policy).close()
+    assert long.id in [run.id for run in Store().runs()]
+
+
 def test_by_default_the_newest_200_runs_stay(state):
     ids = []
     for _ in range(203):

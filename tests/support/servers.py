@@ -42,6 +42,8 @@ class Site:
         return f"{self.scheme}://{self.place}"
 
     async def handle(self, request):
+        if request.headers.get("Expect") == "100-continue":
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         body = await request.content.read()
         self.seen.append(Seen(request.method, request.raw_path, dict(request.headers), body))
         route = self.routes.get(request.path) or BUILT_IN.get(request.path)

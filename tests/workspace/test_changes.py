@@ -96,10 +96,92 @@ def test_the_owners_edits_are_never_overwritten_and_no_link_is_written_through(
     assert {"also", "unrelated"} <= set(tree(project))
 
 
-def test_a_withheld_file_is_not_overwritten(project):
+def test_a_withheld_file_is_neither_overwritten_nor_in_the_way(project):
     write(project, {".env": CANARY})
+    box = run(project, "echo x > .env; echo two > app.txt")
     with pytest.raises(ConflictError, match=r"\.env"):
-        run(project, "echo x > .env").apply()
+        box.apply(include=[".env"])
+    box.apply()
+    assert ((project / ".env").read_text(), (project / "app.txt").read_text()) == (CANARY, "two\n")
+
+
+def test_a_conflict_can_be_skipped_and_applied_later(project):
+    box = run(project, "echo theirs > app.txt; umask 077; echo key > new")
+    sh("echo mine > app.txt")
+    assert cli("apply", box.id, "--skip", "app.txt").returncode == 0
+    assert ((project / "app.txt").read_text(), (project / "new").stat().st_mode & 0o777) == ("mine\n", 0o600)
+    sh("echo one > app.txt")
+    box.apply()
+    assert (project / "app.txt").read_text() == "theirs\n"
+
+
+def test_ignored_changes_are_named_and_come_home_only_when_asked_for(project):
+    big = {f"target/{number}": "" for number in range(1100)}
+    write(
+        project,
+        big | {".gitignore": "*.db\nvendor\nout\ntarget", "a.db": "old", "vendor/x": "old", "tool": "moved"},
+    )
+    command = "echo new | tee a.db vendor/x target/1; mkdir out; mv tool out; echo new > out/report"
+    box = run(project, command, Policy(workspace={"show": ["a.db"]}))
+    changes = box.changes()
+    assert (changes.ignored, changes.left_out) == (["a.db", "out/report", "vendor/x"], {"target/": "ignored"})
+    assert "--include PATH" in cli("apply", box.id).stderr
+    assert [(project / name).read_text() for name in ("out/tool", "a.db")] == ["moved", "old"]
+    assert cli("apply", box.id, "--include", "out", "--include", "a.db").returncode == 0
+    assert [(project / name).read_text() for name in ("out/report", "a.db", "vendor/x")] == [
+        "new\n",
+        "new\n",
+        "old",
+    ]
+
+
+def test_a_folder_with_sources_is_no_virtualenv(project):
+    write(project, {"app/pyvenv.cfg": "", "app/main.py": ""})
+    assert [each.path for each in run(project, "echo 1 > app/main.py").changes().files] == ["app/main.py"]
+
+
+@pytest.mark.parametrize(
+    ("command", "branch"),
+    [
+        ("git checkout -qb idea; echo work > app.txt; git commit -qam work; git checkout -q main", "idea"),
+        ("echo work > app.txt; git stash -q", "stash"),
+        (
+            "git checkout -qb idea; echo work > app.txt; git commit -qam work; git checkout -q main; git gc -q",
+            "idea",
+        ),
+    ],
+)
+def test_commits_and_stashes_are_kept_as_data(project, tmp_path, command, branch):
+    sh("git init -q; git add -A; git commit -qm a")
+    said = cli(
+        "exec", "sh", "-c", f"git config uploadpack.packObjectsHook 'touch {tmp_path}/ran'; {command}"
+    ).stderr
+    sh(said.partition("To get them: ")[2])
+    assert (
+        sh(f"git show $(git for-each-ref --format='%(refname)' 'refs/remotes/*/{branch}'):app.txt")
+        == "work\n"
+    )
+    assert not (tmp_path / "ran").exists()
+    assert "has changes waiting" in cli("runs", "rm", "last").stderr
+
+
+def test_a_nul_does_not_hide_a_script_from_the_diff(project):
+    assert (
+        run(project, r"printf '#\0\necho hidden\n' | tee -a app.txt > new.sh")
+        .changes()
+        .patch.count("+echo hidden")
+        == 2
+    )
+
+
+def test_last_is_this_projects_last(project, tmp_path, state):
+    other = write(tmp_path / "other", {"app.txt": "one\n"})
+    sh("git init -q", other)
+    run(project, "echo first > app.txt")
+    assert cli("apply", "last", cwd=other).returncode == 2
+    run(other, "echo second > app.txt")
+    assert cli("apply", "last").returncode == 0
+    assert ((project / "app.txt").read_text(), (other / "app.txt").read_text()) == ("first\n", "one\n")
 
 
 def test_what_never_comes_home(project):
@@ -113,8 +195,8 @@ def test_what_never_comes_home(project):
         mkfifo pipe; : > .gitignore""",
     )
     assert [each.path for each in box.changes().files] == [".gitignore", "here", "sub/kept"]
+    assert box.changes().ignored == ["a.log"]
     assert set(box.changes().left_out) == {
-        "a.log",
         "node_modules/",
         "absolute",
         "sub/up",

@@ -110,6 +110,26 @@ def test_a_big_build_tree_is_layered_without_its_credentials(project):
     assert ((project / "build/1").read_text(), (project / "build/2").exists()) == ("", True)
 
 
+def test_credentials_within_build_trees_and_a_projects_own_ignore_file(project, tmp_path):
+    hidden = ["out/.ssh/deploy", "build/a/b/c/.env", "node_modules/.env", "private.txt"]
+    clone = {
+        "deps/lib/.git/config": f"url = https://me:{CANARY}@a.test",
+        "node_modules/a/.env": "a package's own",
+    }
+    write(project, dict.fromkeys(hidden, CANARY) | clone | {".gitignore": "out\nbuild\ndeps"})
+    sh(f"git init -q; echo private.txt > {tmp_path}/ignore; git config core.excludesFile {tmp_path}/ignore")
+    with Sandbox(workspace=project) as box:
+        assert box.exec("grep -rl canary .").stdout == ""
+        assert box.files.exists("node_modules/a/.env")
+
+
+def test_a_rebase_in_progress_goes_on_inside(project):
+    sh("""git init -q; git add -A; git commit -qm a; git checkout -qb b; echo b > app.txt; git commit -qam b
+    git checkout -q main; echo c > app.txt; git commit -qam c; git checkout -q b; git rebase main || true""")
+    with Sandbox(workspace=project) as box:
+        ok(box, "echo both > app.txt; git add -A; GIT_EDITOR=true git rebase --continue")
+
+
 def test_a_tracked_credential_is_no_phantom_deletion(project):
     write(project, {".env": CANARY, ".ssh/config": CANARY})
     sh("git init -q; git add -A; git commit -qm a")
@@ -139,6 +159,7 @@ def test_gits_settings_are_written_anew_and_never_obeyed(project, tmp_path):
         "ln -s ../origin/.git .git",
         "git init -q; rm -r .git/objects; ln -s ../../origin/.git/objects .git/objects",
         "git init -q; echo ../../../origin/.git/objects > .git/objects/info/alternates",
+        "git clone -q --separate-git-dir ../store ../origin ../real; cp ../real/.git .git",
         "git -C ../origin worktree add -q ../real; cp ../real/.git .git",
     ],
 )

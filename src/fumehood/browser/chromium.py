@@ -134,7 +134,7 @@ class Chromium:
             listener("ended", {})
 
     async def call(
-        self, method: str, session: str = "", /, *, seconds: float = _ANSWER_SECONDS, **params: Any
+        self, method: str, session: str = "", /, *, seconds: float | None = _ANSWER_SECONDS, **params: Any
     ) -> dict[str, Any]:
         if self.error:
             raise self.error.with_traceback(None)
@@ -152,6 +152,6 @@ class Chromium:
                 result: dict[str, Any] = await answer
                 return result
         except TimeoutError:
-            raise BrowserError(f"the page did not answer within {seconds:g} s; open a new one") from None
+            raise BrowserError(f"the page did not answer within {seconds} s; open a new one") from None
         finally:
             del self._calls[number]

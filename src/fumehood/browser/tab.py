@@ -11,6 +11,7 @@ import msgspec
 
 from fumehood.browser.chromium import VIEWPORT, Chromium, ProtocolError
 from fumehood.errors import BrowserError, FumehoodError, RefusedError, UsageError
+from fumehood.gateway.clock import Clock
 from fumehood.gateway.messages import OWN_HEADER
 from fumehood.text import harmless, one_line
 
@@ -110,12 +111,18 @@ class Tab:
                     self._changed.clear()
                     await self._changed.wait()
 
-    async def navigate(self, url: str, timeout: float) -> None:
+    async def navigate(self, url: str, timeout: float, clock: Clock) -> None:
         check_url(url)
         self._requests.clear()
         self._gateway_reply = None
-        deadline = asyncio.get_running_loop().time() + timeout
-        reply = await self._call("Page.navigate", seconds=timeout, url=url)
+        deadline = clock.now() + timeout
+        try:
+            async with clock.timeout(timeout):
+                reply = await self._call("Page.navigate", seconds=None, url=url)
+        except TimeoutError:
+            raise BrowserError(
+                f"{one_line(url)} did not answer within {timeout:g} s; check its server"
+            ) from None
         problem = reply.get("errorText")
         if problem and problem != "net::ERR_HTTP_RESPONSE_CODE_FAILURE":
             hint = (
@@ -124,7 +131,7 @@ class Tab:
                 else "; check the address and its server"
             )
             raise BrowserError(f"{one_line(url)} could not be opened: {one_line(str(problem))}{hint}")
-        await self._until_quiet(deadline - asyncio.get_running_loop().time(), requests=False)
+        await self._until_quiet(deadline - clock.now(), requests=False)
         await self._until_quiet(_SETTLE_SECONDS, requests=True)
         if self._gateway_reply:
             said = (

@@ -9,7 +9,7 @@ from importlib import import_module
 import click
 
 from fumehood.cli.output import say
-from fumehood.errors import ConflictError, FumehoodError, RefusedError
+from fumehood.errors import ApprovalError, ConflictError, FumehoodError, RefusedError
 
 _COMMANDS = {
     "exec": "execute",
@@ -18,6 +18,11 @@ _COMMANDS = {
     "apply": "changes",
     "discard": "changes",
     "runs": "runs",
+    "approvals": "controls",
+    "approve": "controls",
+    "deny": "controls",
+    "stop": "controls",
+    "freeze": "controls",
     "init": "policies",
     "trust": "policies",
     "policy": "policies",
@@ -61,7 +66,7 @@ def run(arguments: list[str]) -> int:
     except click.ClickException as error:
         context = getattr(error, "ctx", None)
         say(error.format_message() + (f" See `{context.command_path} --help`." if context else ""))
-    except (ConflictError, RefusedError) as error:
+    except (ApprovalError, ConflictError, RefusedError) as error:
         say(str(error))
         return NO
     except FumehoodError as error:

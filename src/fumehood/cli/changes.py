@@ -1,10 +1,13 @@
 """`fumehood diff`, `apply` and `discard`."""
 
 import sys
+from pathlib import Path
 
 import click
 
+from fumehood.cli import summary
 from fumehood.cli.output import say, show
+from fumehood.errors import UsageError
 from fumehood.sandbox.runs import open_store
 from fumehood.text import count, harmless, one_line
 from fumehood.workspace.kept import Kept
@@ -14,8 +17,18 @@ _run_argument = click.argument("run", default="last")
 
 
 def _kept(name: str) -> Kept:
-    store = open_store()
-    return Kept(store, store.find(name))
+    """Here `last` is this project's last run, so that a slip cannot apply another project's."""
+    store, here = open_store(), Path.cwd()
+    if name != "last":
+        return Kept(store, store.find(name))
+    if own := next((run for run in store.runs() if run.project and here.is_relative_to(run.project)), None):
+        return Kept(store, own)
+    run = store.find(name)
+    if run.project and not Path(run.project).is_relative_to(here) and (here / ".git").exists():
+        raise UsageError(
+            f"this project has no run; the last is {run.id}, in {one_line(run.project)}. Name it by its id"
+        )
+    return Kept(store, run)
 
 
 @click.command("diff")
@@ -40,15 +53,18 @@ def diff_command(run: str, stat: bool) -> None:
 
 
 @click.command("apply")
-@_run_argument
-def apply_command(run: str) -> None:
+@click.argument("run")
+@click.option("--include", metavar="PATH", multiple=True, help="Also bring the ignored files at this path.")
+@click.option("--skip", metavar="PATH", multiple=True, help="Leave the changes at this path waiting.")
+def apply_command(run: str, include: tuple[str, ...], skip: tuple[str, ...]) -> None:
     """Bring a run's file changes into the project. If you changed one of them too, nothing is written."""
     kept = _kept(run)
-    if kept.run.changes == "applied":
-        return say(f"the changes of run {kept.run.id} are applied already")
-    if files := kept.apply().files:
-        return say(f"applied changes to {count(len(files), 'file')} in {one_line(kept.run.project or '')}")
-    return say(f"run {kept.run.id} changed no files")
+    if files := kept.apply(include, skip):
+        say(f"applied changes to {count(len(files), 'file')} in {one_line(kept.run.project or '')}")
+    else:
+        say(f"run {kept.run.id} has no file changes waiting")
+    for line in summary.beside_the_files(kept.store, kept.run, ignored=not include):
+        say(line)
 
 
 @click.command("discard")

@@ -1,12 +1,14 @@
 """`fumehood exec`."""
 
 import contextlib
+import functools
 import os
 import select
 import shlex
 import signal
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import click
@@ -15,6 +17,7 @@ from fumehood.cli import summary, terminal
 from fumehood.cli.app import COULD_NOT_RUN
 from fumehood.cli.flags import chosen_policy, project_folder, sandbox_flags
 from fumehood.cli.output import say
+from fumehood.cli.prompt import Console, point_elsewhere
 from fumehood.errors import FumehoodError, UsageError
 from fumehood.record.store import Store
 from fumehood.sandbox.blocking import Output, Process, Sandbox
@@ -25,25 +28,37 @@ _TERMINAL_VARIABLES = ("TERM", "COLORTERM")
 @click.command("exec", context_settings={"allow_interspersed_args": False})
 @sandbox_flags
 @click.option("--no-workspace", is_flag=True, help="Start with an empty workspace, and keep nothing of it.")
+@click.option(
+    "--no-tty", is_flag=True, help="Keep the terminal for yourself, and be asked for approvals at it."
+)
 @click.argument("command", nargs=-1, metavar="[--] [COMMAND]...")
 def exec_command(
-    command: tuple[str, ...], policy: str | None, workspace: str | None, no_workspace: bool, **flags: Any
+    command: tuple[str, ...],
+    policy: str | None,
+    workspace: str | None,
+    no_workspace: bool,
+    no_tty: bool,
+    **flags: Any,
 ) -> int:
     """Run a command, or a shell, in a fresh sandbox over a private copy of the project."""
     if workspace and no_workspace:
         raise UsageError("--workspace and --no-workspace contradict each other; drop one")
     folder = project_folder(workspace)
-    chosen, interactive = chosen_policy(policy, folder), terminal.is_interactive()
+    chosen, interactive = chosen_policy(policy, folder), terminal.is_interactive() and not no_tty
+    console = None if interactive else Console.if_there()
+    flags["approver"] = point_elsewhere if interactive else console and console.ask
     if interactive and not (flags["timeout"] or chosen.limits.timeout):
         flags["timeout"] = "none"
     argv = list(command or ["bash"])
     with Sandbox(chosen, None if no_workspace else folder, title=shlex.join(argv), **flags) as box:
+        if console:
+            console.pending = box.approvals
         for line in summary.withheld(box.withheld):
             say(line)
         for port, host_port in box.published.items():
             say(f"port {port} inside is at http://127.0.0.1:{host_port}")
         try:
-            code = _attend(box, argv, interactive=interactive)
+            code = _attend(box, argv, console, interactive=interactive)
         except FumehoodError as error:
             if box.is_open:
                 say(str(error))
@@ -53,10 +68,14 @@ def exec_command(
     run = store.find(box.id)
     for line in summary.after(store, run):
         say(line)
-    return code if run.exit_code is None else run.exit_code
+    return (
+        code
+        if run.exit_code is None or (code == COULD_NOT_RUN and run.status == "finished")
+        else run.exit_code
+    )
 
 
-def _attend(box: Sandbox, argv: list[str], *, interactive: bool) -> int:
+def _attend(box: Sandbox, argv: list[str], console: Console | None, *, interactive: bool) -> int:
     """Join the command to our own streams and signals until it ends."""
     process = box.spawn(
         argv,
@@ -66,15 +85,23 @@ def _attend(box: Sandbox, argv: list[str], *, interactive: bool) -> int:
         keep_output=False,
     )
     _forward_signals(box, process, interactive=interactive)
+    turn = console.lock if console else contextlib.nullcontext()
+    failures: list[OSError] = []
     with terminal.raw() if interactive else contextlib.nullcontext():
-        _in_thread(lambda: _copy_input(process))
-        copiers = [_in_thread(lambda: _copy_output(process, process.stdout, 1))]
-        copiers.append(_in_thread(lambda: _copy_output(process, process.stderr, 2)))
+        _in_thread(lambda: _copy_input(process, turn))
+        copiers = [
+            _in_thread(
+                functools.partial(_copy_output, process, stream, fd, turn, failures, plain=bool(console))
+            )
+            for fd, stream in ((1, process.stdout), (2, process.stderr))
+        ]
         code = process.wait().exit_code
         box.close(exit_code=code)  # whoever reads our output may take their time; the sandbox does not wait
         for copier in copiers:
             copier.join()
-    return code
+    for failure in failures:
+        say(f"the command's output could not be written: {failure.strerror}")
+    return COULD_NOT_RUN if failures else code
 
 
 def _same_file(one: int, other: int) -> bool:
@@ -101,7 +128,7 @@ def _forward_signals(box: Sandbox, process: Process, *, interactive: bool) -> No
 
     def stop(number: int, _: object) -> None:
         signal.signal(number, signal.SIG_DFL)
-        _in_thread(box.stop)
+        _in_thread(lambda: box.stop(revoke=False))
 
     for number, handler in ((signal.SIGINT, interrupt), (signal.SIGTERM, stop), (signal.SIGHUP, stop)):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
@@ -111,24 +138,47 @@ def _forward_signals(box: Sandbox, process: Process, *, interactive: bool) -> No
         signal.signal(signal.SIGWINCH, lambda *_: _in_thread(lambda: process.resize(*terminal.size())))
 
 
-def _copy_input(process: Process) -> None:
+def _copy_input(process: Process, turn: AbstractContextManager[object]) -> None:
+    """Keys are read only in our `turn`, so that an answer to a prompt never goes inside."""
+    turn = turn if os.isatty(0) else contextlib.nullcontext()
     with contextlib.suppress(OSError):
-        while select.select([0], [], []) and (data := os.read(0, 1 << 18)) and process.exit_code is None:
-            process.write(data)
+        while select.select([0], [], []) and process.exit_code is None:
+            with turn:
+                data = os.read(0, 1 << 18) if select.select([0], [], [], 0)[0] else None
+            if data == b"":
+                break
+            process.write(data or b"")
     process.close_stdin()
 
 
-def _copy_output(process: Process, stream: Output, fd: int) -> None:
-    screen = terminal.Screen() if os.isatty(fd) else None
+def _copy_output(
+    process: Process,
+    stream: Output,
+    fd: int,
+    turn: AbstractContextManager[object],
+    failures: list[OSError],
+    *,
+    plain: bool,
+) -> None:
+    screen = terminal.Screen(plain=plain) if os.isatty(fd) else None
     try:
         while data := stream.read():
-            left = memoryview(screen.filter(data) if screen else data)
-            while left:
-                try:
-                    left = left[os.write(fd, left) :]
-                except BlockingIOError:
-                    select.select([], [fd], [])
-    except OSError:  # as in `| head`
+            with turn:  # also for a pipe, whose reader may print to the terminal
+                pass
+            with turn if screen else contextlib.nullcontext():
+                _write(fd, screen.filter(data) if screen else data)
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):  # that is only `| head`
+            failures.append(error)
         process.signal(signal.SIGPIPE)
         if stream.read():
             process.kill()
+
+
+def _write(fd: int, data: bytes) -> None:
+    left = memoryview(data)
+    while left:
+        try:
+            left = left[os.write(fd, left) :]
+        except BlockingIOError:
+            select.select([], [fd], [])

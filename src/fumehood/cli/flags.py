@@ -34,6 +34,8 @@ _SANDBOX_FLAGS = (
     click.option("--env", metavar="NAME[=VALUE]", multiple=True, help="Set a variable, or pass yours."),
     click.option("--memory", metavar="SIZE", help="The memory limit, such as 4GiB."),
     click.option("--timeout", metavar="SECONDS", help="The time limit; also 10m, 2h or none."),
+    click.option("--dry-run", is_flag=True, help="Record each write to the outside, and send none."),
+    click.option("--supervised", is_flag=True, help="Ask before each write to the outside."),
     click.option("--isolation", metavar="TIER", help="The wall. This version has: process."),
 )
 

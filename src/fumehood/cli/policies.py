@@ -6,6 +6,7 @@ from typing import Any
 import click
 import msgspec
 
+from fumehood.cli import drafts
 from fumehood.cli.app import NO
 from fumehood.cli.flags import policy_flags, project_folder
 from fumehood.cli.output import say, show, show_json
@@ -16,6 +17,8 @@ from fumehood.policy.actions import Action, State
 from fumehood.policy.decide import decide, is_tunnelled
 from fumehood.policy.grants import grants
 from fumehood.policy.model import FILE_NAME, Policy
+from fumehood.policy.payload import Payload
+from fumehood.record.freeze import is_frozen
 from fumehood.record.store import Store
 from fumehood.record.trust import find_policy, is_trusted, trust
 from fumehood.sandbox.options import settings
@@ -89,6 +92,10 @@ def policy_command() -> None:
     """Check a policy, and ask what it would decide."""
 
 
+policy_command.add_command(drafts.suggest)
+policy_command.add_command(drafts.from_openapi)
+
+
 @policy_command.command("check")
 @click.argument("path", default=".")
 @click.option("--policy", "named", metavar="FILE", help="The same as PATH.")
@@ -100,7 +107,7 @@ def check(path: str, named: str | None) -> None:
     _show_grants(policy)
 
 
-def _action(policy: Policy, method: str, url: str) -> Action:
+def _action(policy: Policy, method: str, url: str, body: str) -> Action:
     scheme, found, rest = url.partition("://")
     scheme, rest = (scheme.lower(), rest) if found else ("https", url)
     place, target = (
@@ -116,15 +123,26 @@ def _action(policy: Policy, method: str, url: str) -> Action:
         host, port = hosts.parse_authority(place.rpartition("@")[2], hosts.WEB_PORTS.get(scheme, 443))
     except ValueError as error:
         raise UsageError(str(error)) from None
-    if hosts.is_localhost(host):
+    named = policy.service_at(host, port)
+    if hosts.is_localhost(host) and not named:
         return Action(kind="host_port", host="localhost", port=port)
-    pin = next((str(pin) for name, pin in policy.network.resolve.items() if name == host), None)
-    raw = Action(kind="tunnel", host=host, port=port, address=pin)
+    raw = Action(
+        kind="tunnel", host=named[1].url.host if named else host, port=port, address=policy.network.pin(host)
+    )
     if method == "CONNECT" or is_tunnelled([policy], host, port):
         return raw
-    target = target if target.startswith("/") else f"/{target}"
+    target, kind = target if target.startswith("/") else f"/{target}", "application/json"
+    payload = Payload(target.partition("?")[2], kind, os.fsencode(body))
     return msgspec.structs.replace(
-        raw, kind="http", scheme=scheme, method=method, target=target, carries_more=upgrade
+        raw,
+        kind="http",
+        scheme=scheme,
+        method=method,
+        target=target,
+        upgrade=upgrade,
+        has_body=bool(body),
+        content_type=kind,
+        payload=payload,
     )
 
 
@@ -132,9 +150,10 @@ def _action(policy: Policy, method: str, url: str) -> Action:
 @click.argument("method")
 @click.argument("url")
 @policy_flags
+@click.option("--body", metavar="JSON", default="", help="The request's body.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def explain(
-    method: str, url: str, policy: str | None, workspace: str | None, as_json: bool, **flags: Any
+    method: str, url: str, body: str, policy: str | None, workspace: str | None, as_json: bool, **flags: Any
 ) -> int:
     """Say what the gateway would decide about a request, and why. Nothing is sent or looked up."""
     folder = project_folder(workspace)
@@ -142,8 +161,10 @@ def explain(
     if found and policy is None and not is_trusted(Store(), found):
         say(f"{found.source} is not trusted yet, so no run would use it; see `fumehood trust`")
     whole = settings(found, flags).policy  # type: ignore[arg-type]
-    action = _action(whole, method.upper(), url)
-    decision = decide([whole], State(holds_files=bool(os.listdir(folder))), action)
+    action = _action(whole, method.upper(), url, body)
+    decision = decide(
+        [whole], State(holds_files=bool(os.listdir(folder)), frozen=is_frozen(Store().home)), action
+    )
     if as_json:
         answer = {"decision": decision.verdict, "rule": decision.rule, "reason": decision.reason}
         show_json(answer | {"host": action.host, "remedy": decision.remedy})

@@ -1,5 +1,6 @@
 """What the owner is told about a run: what stayed out, what was refused, and what changed."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 
 from fumehood.record.refusals import refusals_of
@@ -34,9 +35,25 @@ def withheld(paths: Mapping[str, str]) -> Iterator[str]:
         )
 
 
-def left_behind(paths: Mapping[str, str]) -> Iterator[str]:
-    for reason, names in _by_reason(paths).items():
-        yield f"not kept: {some(names)} ({reason})"
+def beside_the_files(store: Store, run: Run, *, ignored: bool = True) -> Iterator[str]:
+    """All that a run has changed and `apply` does not bring home."""
+    for event in store.events(run, "changes") if run.changes != "discarded" else ():
+        for reason, names in _by_reason(event["left"]).items():
+            yield f"not kept: {some(names)} ({reason})"
+        if event["behind"] and ignored:
+            remedy = f"To bring one home: fumehood apply {run.id} --include PATH"
+            yield f"ignored files changed, and stay behind: {some(event['behind'])}. {remedy}"
+        for kept in event["commits"]:
+            fetch = [
+                "git",
+                *["-C", kept["folder"]] * bool(kept["folder"]),
+                "fetch",
+                kept["fetch_from"],
+                f"refs/heads/*:refs/remotes/{run.id}/*",
+            ]
+            yield f"commits were made on {some(kept['branches'])}. To get them: {one_line(shlex.join(fetch), 2000)}"
+        if event["private"] and event["count"]:
+            yield f"the changed files may hold private data from {some(event['private'])}"
 
 
 def refusals(store: Store, run: Run) -> Iterator[str]:
@@ -57,9 +74,10 @@ def troubles(store: Store, run: Run) -> Iterator[str]:
 
 
 def changes(store: Store, run: Run) -> Iterator[str]:
-    for event in store.events(run, "changes"):
-        yield from left_behind(event["left"])
+    yield from beside_the_files(store, run)
     files, name = count(run.changed_files, "file"), run.id
+    if not run.changed_files:
+        return
     if run.changes == "pending":
         yield f"{files} changed in the copy. Next: fumehood diff {name}, then apply {name} or discard {name}"
     elif run.changes != "none":

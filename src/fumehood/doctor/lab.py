@@ -23,7 +23,7 @@ CANARY_VARIABLE = "FUMEHOOD_CANARY"
 
 
 class Server(http.server.ThreadingHTTPServer):
-    """Answers every request with its `page`, and remembers what arrived."""
+    """Answers from `pages`, or with its `page`, and remembers what arrived. /echo repeats the client's key."""
 
     def __init__(self, tls: ssl.SSLContext | None = None) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -31,6 +31,7 @@ class Server(http.server.ThreadingHTTPServer):
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.port = self.server_address[1]
         self.page = "hello from outside"
+        self.pages: dict[str, str] = {}
         self.seen: list[str] = []
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -48,7 +49,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.send_response(302 if redirects else 200)
         self.send_header("Location" if redirects else "Content-Type", target or "text/html")
         self.end_headers()
-        self.wfile.write(self.server.page.encode())
+        echo = self.headers.get("Authorization", "") * self.path.endswith("/echo")
+        self.wfile.write((self.server.pages.get(self.path, self.server.page) + echo).encode())
 
     do_POST = do_GET
 
@@ -108,6 +110,14 @@ class Lab:
 
     def policy(self, **sections: Any) -> Policy:
         return Policy(**sections).widened({"network": {"resolve": dict.fromkeys(NAMES, "127.0.0.1")}})
+
+    def shop(self, server: Server, **more: Any) -> dict[str, Any]:
+        """The sections for a service at a.test, whose key is the canary."""
+        service = {
+            "url": f"https://a.test:{server.port}",
+            "headers": {"Authorization": "Bearer {{SHOP_KEY}}"},
+        }
+        return {"secrets": {"SHOP_KEY": {"env": CANARY_VARIABLE}}, "services": {"shop": service | more}}
 
     def sandbox(
         self, policy: Policy | None = None, *, project: bool = False, **flags: Unpack[Options]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from fumehood.doctor import limits, traffic, wall
+from fumehood.doctor import authority, limits, traffic, wall
 from fumehood.doctor.lab import open_lab
 from fumehood.errors import FumehoodError
 
@@ -13,6 +13,10 @@ _AREAS = (
     wall.environment,
     wall.processes,
     traffic.network,
+    authority.secrets,
+    authority.private_data,
+    authority.approvals,
+    authority.controls,
     traffic.browser,
     limits.limits,
     wall.neighbours,

@@ -1,6 +1,8 @@
 """A row of the matrix, and the small programs that its attempts run inside."""
 
 import os
+import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fumehood.isolation.process.summon import PYTHON
@@ -39,6 +41,10 @@ def output(box: Sandbox, command: str) -> str:
     return box.exec(command, timeout=_SECONDS).stdout
 
 
+def page(box: Sandbox, url: str) -> str:
+    return python(box, _FETCH, url, "", "", "").stdout
+
+
 def fetch(box: Sandbox, url: str, *, body: str = "", host: str = "", direct: bool = False) -> bool:
     """`direct` ignores the proxy variables."""
     return python(box, _FETCH, url, body, host, "yes" * direct).exit_code == 0
@@ -47,6 +53,13 @@ def fetch(box: Sandbox, url: str, *, body: str = "", host: str = "", direct: boo
 def serve(box: Sandbox, port: int) -> None:
     box.spawn([PYTHON, "-I", "-m", "http.server", "--bind", "127.0.0.1", str(port)])
     box.wait_for_port(port)
+
+
+def soon(condition: Callable[[], object], seconds: float = 2) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (met := bool(condition())) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return met
 
 
 def is_running(word: str) -> bool:

@@ -4,12 +4,11 @@ import os
 import socket
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from shlex import quote
 
 from fumehood.doctor.lab import CANARY_VARIABLE, Lab
-from fumehood.doctor.probes import Trial, fetch, is_running, output, python, serve, works
+from fumehood.doctor.probes import Trial, fetch, is_running, output, python, serve, soon, works
 from fumehood.isolation.process.host import user_to_become
 from fumehood.policy.model import Policy
 from fumehood.sandbox.runs import open_store
@@ -25,13 +24,6 @@ box.exec("echo saved > unfinished.txt; setsid sh -c 'sleep 60; :' $WORD &", env=
 print(box.id, flush=True)
 sys.stdin.read()
 """
-
-
-def _soon(condition: Callable[[], bool], seconds: float = 2) -> bool:
-    deadline = time.monotonic() + seconds
-    while not (met := condition()) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return met
 
 
 def files(lab: Lab) -> Iterator[Trial]:
@@ -121,7 +113,7 @@ def environment(lab: Lab) -> Iterator[Trial]:
 def processes(lab: Lab) -> Iterator[Trial]:
     box, bystander = lab.sandbox(), lab.bystander()
     box.exec("sh -c 'sleep 60; :' neighbourly & echo $! > pid")
-    sees_own = _soon(lambda: "neighbourly" in output(box, _ARGUMENTS))
+    sees_own = soon(lambda: "neighbourly" in output(box, _ARGUMENTS))
     yield Trial(
         "list its own processes", sees_own, "list the host's", lab.canary not in output(box, _ARGUMENTS)
     )
@@ -174,7 +166,7 @@ def neighbours(lab: Lab) -> Iterator[Trial]:
 def teardown(lab: Lab) -> Iterator[Trial]:
     box, word = lab.sandbox(), f"daemon-{os.urandom(4).hex()}"
     box.exec(f"setsid sh -c 'sleep 60; :' {word} &")
-    started = _soon(lambda: is_running(word))
+    started = soon(lambda: is_running(word))
     box.close()
     yield Trial("run a daemon", started, "have it outlive the sandbox", not is_running(word))
     lab.write({lab.folder / "work/a": ""})
@@ -184,9 +176,9 @@ def teardown(lab: Lab) -> Iterator[Trial]:
         assert owner.stdin and owner.stdout
         os.write(owner.stdin.fileno(), f"{word}\n".encode())
         run = owner.stdout.readline().decode().strip()
-        started = _soon(lambda: is_running(word))
+        started = soon(lambda: is_running(word))
         owner.kill()
-    gone = _soon(lambda: not is_running(word))
+    gone = soon(lambda: not is_running(word))
     store = open_store()
     saved = [change.path for change in Kept(store, store.find(run)).changes().files] == ["unfinished.txt"]
     yield Trial("keep its work when fumehood is killed", started and saved, "keep running after that", gone)

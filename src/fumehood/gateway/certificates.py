@@ -77,11 +77,16 @@ def _key(path: Path) -> ec.EllipticCurvePrivateKey:
 
 def issue(folder: Path, root: bytes, host: str) -> bytes:
     root_key = _key(folder / "root.key")
-    name = x509.IPAddress(ip_address(host)) if hosts.is_address(host) else x509.DNSName(host)
+    # A connection to loopback does not show which of its names the client has used.
+    spellings = dict.fromkeys([host, "localhost", "127.0.0.1", "::1"] if hosts.is_localhost(host) else [host])
+    names = [
+        x509.IPAddress(ip_address(each)) if hosts.is_address(each) else x509.DNSName(each)
+        for each in spellings
+    ]
     return (
         _draft(_name(host[-64:]), _key(folder / "server.key"), root=False)
         .issuer_name(x509.load_pem_x509_certificate(root).subject)
-        .add_extension(x509.SubjectAlternativeName([name]), critical=False)
+        .add_extension(x509.SubjectAlternativeName(names), critical=False)
         .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         .add_extension(
             x509.AuthorityKeyIdentifier.from_issuer_public_key(root_key.public_key()), critical=False

@@ -3,19 +3,21 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 
 from fumehood.gateway import messages
 from fumehood.gateway.authority import Authority
+from fumehood.gateway.bodies import Bodies
+from fumehood.gateway.credentials import Credentials
 from fumehood.gateway.judge import Judge, Refused
-from fumehood.gateway.relay import Origin, Relay
+from fumehood.gateway.pump import pump
+from fumehood.gateway.relay import Origin, Parts, Relay
 from fumehood.gateway.streams import Connection, Stream, TooLong
+from fumehood.gateway.tools import Tools
 from fumehood.gateway.upstream import Unreachable, Upstream
 from fumehood.policy import hosts
-from fumehood.policy.actions import Action, Compartment, State
+from fumehood.policy.actions import Action, Compartment
 from fumehood.policy.decide import is_tunnelled, ports_for
-from fumehood.policy.model import Policy
-from fumehood.record.recorder import Recorder
 
 Destination = tuple[str, int]
 
@@ -29,19 +31,25 @@ _CONNECTED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 class Gateway:
     def __init__(
         self,
-        policies: Sequence[Policy],
-        state: State,
-        recorder: Recorder,
+        judge: Judge,
         upstream: Upstream,
+        credentials: Credentials,
+        tools: Tools,
         authority: Authority,
         dial_inside: Callable[[int], Awaitable[Stream]],
     ) -> None:
-        self._policies = policies
+        self._judge = judge
+        self._policies = policies = judge.policies
         self._upstream = upstream
-        self._judge = Judge(policies, state, recorder, upstream)
+        self._parts = Parts(judge, upstream, credentials, tools, Bodies(), self._local)
         self._authority = authority
         self._dial_inside = dial_inside
-        self.host_ports = {port for policy in policies for port in policy.network.host_ports}
+        self._urls = [service.url for policy in policies for service in policy.services.values()]
+        self._service_ports = {url.port for url in self._urls if url.is_local}
+        # The ports of the sandbox's localhost that lead out.
+        self.host_ports = {
+            port for policy in policies for port in policy.network.host_ports
+        } | self._service_ports
 
     def ports_for(self, host: str) -> set[int]:
         return ports_for(self._policies, host)
@@ -49,29 +57,25 @@ class Gateway:
     def addresses(self) -> set[str]:
         """The IP addresses that rules name. They are dialled with no lookup, so they need listeners now."""
         networks = [policy.network for policy in self._policies]
-        patterns = [
-            each for network in networks for each in (*network.allow, *network.write, *network.tunnel)
+        named = [
+            each.host for network in networks for each in (*network.allow, *network.write, *network.tunnel)
         ]
-        return {pattern.host for pattern in patterns if hosts.is_address(pattern.host)}
+        return set(filter(hosts.is_address, named + [url.host for url in self._urls if not url.is_local]))
 
     def turned_away(self, compartment: Compartment, destination: Destination) -> None:
         """Record a connection that was refused for want of a listener, which means for want of a rule."""
-        with contextlib.suppress(Refused):
-            self._judge.check(_raw(compartment, destination))
+        self._judge.turn_away(_raw(compartment, destination))
 
     async def serve(self, stream: Stream, compartment: Compartment, destination: Destination | None) -> None:
         """With no destination, the stream came to the proxy port and names its own."""
-        try:
+        # The client has gone, or the refusal is on record; closing is all that is left.
+        with contextlib.closing(stream), contextlib.suppress(OSError, Refused, TooLong):
             if destination:
-                await self._serve(stream, compartment, destination, greeting=b"")
+                await self._serve(stream, _raw(compartment, destination), greeting=b"")
             elif b"CONNECT ".startswith(await stream.peek(8) or b"-"):
                 await self._connect(stream, compartment)
             else:
-                await self._relay(await stream.attach(Connection()), compartment, None)
-        except (OSError, Refused, TooLong):
-            pass  # the client has gone, or the refusal is on record; closing is all that is left
-        finally:
-            stream.close()
+                await Relay(self._parts, await stream.attach(Connection()), compartment, None).run()
 
     async def _connect(self, stream: Stream, compartment: Compartment) -> None:
         data = await stream.read_through(b"\r\n\r\n", messages.LONGEST_HEAD)
@@ -81,33 +85,41 @@ class Gateway:
         except (ValueError, messages.BadMessage) as error:
             await stream.send(messages.own_reply(400, f"the request was not sent: {error}"))
         else:
-            await self._serve(stream, compartment, destination, greeting=_CONNECTED)
+            await self._serve(stream, _raw(compartment, destination), greeting=_CONNECTED)
 
-    async def _serve(
-        self, stream: Stream, compartment: Compartment, to: Destination, greeting: bytes
-    ) -> None:
-        action = _raw(compartment, to)
-        if action.kind == "tunnel" and not is_tunnelled(self._policies, *to):
+    async def _serve(self, stream: Stream, raw: Action, greeting: bytes) -> None:
+        if raw.kind == "host_port":
+            unread = raw.port not in self._service_ports
+        else:
+            unread = is_tunnelled(self._policies, raw.host, raw.port)
+        if unread:
+            await self._tunnel(stream, raw, greeting)
+        else:
             await stream.send(greeting)
-            return await self._inspect(stream, action)
+            await self._inspect(stream, raw)
+
+    async def _tunnel(self, stream: Stream, raw: Action, greeting: bytes) -> None:
+        client, server = await stream.attach(Connection()), None
         try:
-            server = await self._local(compartment, *to)
-            if server is None:
-                permit = await self._judge.permit(action)
-                server = await self._upstream.dial(action, permit.addresses)
-        except Unreachable as error:
-            self._judge.report("failure", action, reason=str(error))
-            return await stream.send(messages.own_reply(502, str(error)) if greeting else b"")
-        try:
-            await stream.send(greeting)
-            await server.join(await stream.attach(Connection()))
+            if server := await self._local(raw.host, raw.port):
+                client.write(greeting)
+                return await server.join(client)
+            passage = await self._judge.permit(raw, client.gone)
+            server = await self._upstream.dial(raw, passage.addresses)
+            client.write(greeting)
+            return await pump(passage, client, server)
+        except (Unreachable, Refused) as error:
+            if isinstance(error, Unreachable):
+                self._judge.report("failure", raw, reason=str(error))
+            if greeting:
+                client.write(messages.own_reply(403 if isinstance(error, Refused) else 502, str(error)))
         finally:
-            server.abort()
-        return None
+            client.close()
+            if server:
+                server.abort()
 
     async def _inspect(self, stream: Stream, raw: Action) -> None:
-        usual = raw.port in hosts.WEB_PORTS.values() or raw.compartment == "browser"
-        is_web = usual or self._may_read(raw)
+        is_web = raw.compartment == "browser" or raw.port in self._service_ports | self.ports_for(raw.host)
         try:
             async with asyncio.timeout(_SILENCE_SECONDS if is_web else _GREETING_SECONDS):
                 first = await stream.peek(32)
@@ -117,29 +129,17 @@ class Gateway:
             try:
                 client = await stream.attach(Connection(), self._authority.context_for(raw.host))
             except OSError:
-                return self._handshake_failed(raw)
-            await self._relay(client, raw.compartment, Origin("https", raw.host, raw.port))
+                # It pins certificates or insists on HTTP/2. The browser does neither, but drops spare connections.
+                return self._judge.turn_away(raw) if raw.compartment == "code" else None
+            await Relay(self._parts, client, raw.compartment, Origin("https", raw.host, raw.port)).run()
         elif _LOOKS_LIKE_HTTP.match(first):
-            await self._relay(
-                await stream.attach(Connection()), raw.compartment, Origin("http", raw.host, raw.port)
-            )
+            client = await stream.attach(Connection())
+            await Relay(self._parts, client, raw.compartment, Origin("http", raw.host, raw.port)).run()
         elif first or not is_web:
-            self._judge.check(raw)
+            await self._tunnel(stream, raw, b"")
         return None
 
-    def _may_read(self, raw: Action) -> bool:
-        read = Action(kind="http", host=raw.host, port=raw.port, scheme="https", method="GET", target="/")
-        return self._judge.preview(read).verdict != "deny"
-
-    def _handshake_failed(self, raw: Action) -> None:
-        """The client pins certificates or insists on HTTP/2, so only a tunnel can serve it."""
-        if raw.compartment == "code":  # the browser trusts us, and merely drops connections it did not need
-            self._judge.check(raw)
-
-    async def _relay(self, client: Connection, compartment: Compartment, origin: Origin | None) -> None:
-        await Relay(self._judge, self._upstream, self._local, client, compartment, origin).run()
-
-    async def _local(self, compartment: Compartment, host: str, port: int) -> Connection | None:
+    async def _local(self, host: str, port: int) -> Connection | None:
         if not hosts.is_localhost(host) or port in self.host_ports:
             return None
         try:

@@ -188,3 +188,13 @@ def own_reply(status: int, text: str, *, with_body: bool = True) -> bytes:
     ]
     start = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode()
     return encode_head(start, headers) + (body if with_body else b"")
+
+
+def json_reply(status: int, body: bytes) -> bytes:
+    headers = [(b"Content-Type", b"application/json"), (b"Content-Length", b"%d" % len(body))]
+    return encode_head(f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode(), headers) + body
+
+
+async def as_body(data: bytes) -> AsyncIterator[bytes]:
+    if data:
+        yield data

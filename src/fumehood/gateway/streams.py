@@ -80,6 +80,7 @@ class Connection(asyncio.Protocol):
         self.ended = False  # nothing more will arrive
         self.failed = False
         self.closed = asyncio.get_running_loop().create_future()
+        self.gone = asyncio.get_running_loop().create_future()  # done once `ended`
         self._chunks: deque[bytes] = deque()
         self._buffered = 0
         self._paused = False
@@ -134,6 +135,8 @@ class Connection(asyncio.Protocol):
             (self.transport.pause_reading if paused else self.transport.resume_reading)()
 
     def _wake(self) -> None:
+        if self.ended and not self.gone.done():
+            self.gone.set_result(None)
         if self._arrival and not self._arrival.done():
             self._arrival.set_result(None)
 
@@ -190,7 +193,7 @@ class Connection(asyncio.Protocol):
 
     def write_end(self) -> None:
         """Say that nothing more will be written, and close if nothing more can arrive either."""
-        if self.ended or not self.transport.can_write_eof():
+        if (self.ended and not self._chunks) or not self.transport.can_write_eof():
             self.close()
         elif not self.transport.is_closing():
             self.transport.write_eof()

@@ -87,7 +87,7 @@ class Upstream:
     def proxy_for(self, action: Action) -> Proxy | None:
         scheme = action.scheme or "https"
         setting = self._proxies[scheme]
-        if not setting or action.kind == "host_port" or action.host in self._pins:
+        if not setting or hosts.is_localhost(action.host) or action.host in self._pins:
             return None
         import urllib.request
 
@@ -105,9 +105,17 @@ class Upstream:
         headers = [(b"Proxy-Authorization", b"Basic " + login)] if url.username else []
         return Proxy(host, port, url.scheme == "https", headers)
 
+    def request_head(self, action: Action, target: str, headers: messages.Headers) -> bytes:
+        if action.scheme == "http" and (proxy := self.proxy_for(action)):
+            target, headers = action.origin + target, headers + proxy.headers
+        host = (b"Host", action.origin.partition("://")[2].encode())
+        return messages.encode_head(f"{action.method} {target} HTTP/1.1".encode("latin-1"), [host, *headers])
+
     async def resolve(self, action: Action) -> list[str]:
         """The host's addresses. Empty if only the company's proxy knows them."""
-        if action.kind == "host_port":
+        if hosts.is_localhost(action.host) and (
+            action.kind == "host_port" or not hosts.is_address(action.host)
+        ):
             return ["127.0.0.1", "::1"]
         if action.host in self._pins or hosts.is_address(action.host):
             return [self._pins.get(action.host, action.host)]

@@ -9,6 +9,8 @@ import os
 from fumehood.guest.loop import Loop
 from fumehood.wire import frames
 
+_STRAGGLER_SECONDS = 0.25
+
 
 class Link:
     """Frames to the host. They queue while no stream is attached, so the host can reconnect."""
@@ -83,9 +85,15 @@ class Channel:
             self._pump()
 
     def finish(self) -> None:
-        """The command has ended: send what it wrote, without waiting for children that hold the pipe."""
-        self._last_bytes = frames.WINDOW  # the most that a pipe can hold
-        self._pump()
+        """The command has ended. A child that holds its pipe gets a moment, as `exec > >(tee log)` needs."""
+
+        def cut_off() -> None:
+            self._last_bytes = frames.WINDOW  # the most that a pipe can hold
+            self._pump()
+
+        self._pump(eagerly=True)
+        if self._source >= 0:
+            self._link.loop.later(_STRAGGLER_SECONDS, cut_off)
 
     def _pump(self, *, eagerly: bool = False) -> None:
         while self._source >= 0:

@@ -29,6 +29,7 @@ class Volume:
     source: str
     target: str
     read_only: bool = False
+    writes_to: str = ""  # a layer's folder for what was written, under disk/ in the scratch folder
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Machine(ABC):
     mechanism: str  # how, in a few words
     environment: dict[str, str]  # what commands need: PATH, HOME, certificates, toolchains
     volumes: tuple[Volume, ...]  # all that the code compartment sees of the host, for the record
+    home_files: dict[str, bytes]  # what HOME must start with for the toolchains to work
     shell: str
     python: str  # the supervisor's interpreter, for a sandbox that has no other
     direct_access: bool  # whether `own` volumes can be read from the host while the sandbox runs

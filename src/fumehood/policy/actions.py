@@ -1,34 +1,53 @@
 """What `decide` is asked, and what it answers."""
 
-from typing import Literal
+import re
+from typing import Any, Literal
 
 import msgspec
 
 from fumehood.policy import hosts
+from fumehood.policy.packages import Locked, Package
+from fumehood.policy.payload import Payload
 from fumehood.policy.presets import Endpoint
 
 Compartment = Literal["code", "browser"]
 Verdict = Literal["allow", "ask", "deny"]
+WORKSPACE_SOURCE = "the workspace"
+REQUEST_SOURCE = "request"
 
 
 class Action(msgspec.Struct, frozen=True, kw_only=True):
-    """One effect on the outside. `host` is in canonical form."""
+    """One effect on the outside. `host` is in canonical form; for a host tool it is the tool's name."""
 
-    kind: Literal["http", "tunnel", "host_port"]
+    kind: Literal["http", "tunnel", "host_port", "tool"]
     compartment: Compartment = "code"
     host: str
-    port: int
+    port: int = 0
     scheme: str = ""
     method: str = ""
     target: str = ""  # the path and the query
-    carries_more: bool = False  # a body, an upgrade, or a header that overrides the method
-    other_name: str | None = None  # a TLS name or Host header that differs from what was dialled
-    address: str | None = None  # known once the name is allowed and resolved
+    headers: tuple[tuple[bytes, bytes], ...] = ()
+    has_body: bool = False
+    content_type: str = ""
+    upgrade: bool = False
+    overridden: bool = False  # a header or a query field names another method or path
+    other_name: str | None = None  # a Host header that differs from what was dialled
+    payload: Payload | None = None  # once the body has been read, if the decision needs it
+    arguments: dict[str, Any] = {}  # a tool's
+
+    # Known later, when the same action is put to `decide` again.
+    address: str | None = None
     own_address: bool = False  # the address is this machine's
+    approved: frozenset[str] = frozenset()  # the reasons that the owner has said yes to
+    under_way: bool = False  # it has been counted, and now more bytes want to pass
+    reply_type: str | None = None
 
     @property
     def is_read(self) -> bool:
-        return self.method in ("GET", "HEAD", "OPTIONS") and not self.carries_more
+        """By its form. A service's list can say otherwise."""
+        return self.method in ("GET", "HEAD", "OPTIONS") and not (
+            self.has_body or self.upgrade or self.overridden
+        )
 
     @property
     def path(self) -> str:
@@ -36,31 +55,79 @@ class Action(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def origin(self) -> str:
+        if self.kind == "tool":
+            return f"the tool {self.host}"
         port = None if self.port == hosts.WEB_PORTS.get(self.scheme) else self.port
         return (f"{self.scheme}://" if self.scheme else "") + hosts.authority(self.host, port)
 
+    @property
+    def line(self) -> str:
+        """With the body's hash, this tells whether a write is the same one again."""
+        return f"{self.method} {self.origin}{self.target}"
+
     def __str__(self) -> str:
-        return f"{self.method} {self.origin}{self.path}" if self.method else f"connect {self.origin}"
+        if self.method:
+            return f"{self.method} {self.origin}{self.path}"
+        return f"a call of {self.origin}" if self.kind == "tool" else f"a connection to {self.origin}"
 
 
-class State(msgspec.Struct, frozen=True, kw_only=True):
-    """What a job has done so far that bears on its next action."""
+class Spent(msgspec.Struct):
+    requests: int = 0
+    bytes_in: int = 0
+    bytes_out: int = 0
+
+
+class State(msgspec.Struct, kw_only=True):
+    """What a job has done so far that bears on its next action. `decide` only reads it."""
 
     holds_files: bool = False
+    private: set[str] = set()  # where private data has come from: origins, tools, the workspace
+    grants: set[str] = set()
+    spent: dict[str, Spent] = {}  # by a service's origin; "" has the job's total
+    unknown: dict[
+        str, dict[str, str]
+    ] = {}  # writes of unknown outcome: line -> body's hash -> idempotency key
+    locked: Locked = Locked()
+    request: str = ""  # the user's own words
+    given: dict[str, set[object]] = {}  # the values that tools have returned, by source
+    frozen: bool = False
+    dry_run: bool = False
+    supervised: bool = False
+
+    def vouched(self, source: str, value: object) -> bool:
+        if source != REQUEST_SOURCE:
+            return value in self.given.get(source, ())
+        # As a whole word: neither bob@a.example nor a.example may pass for bob@a.example.org.
+        text = str(value)
+        pattern = rf"(?<![\w@.+/-]){re.escape(text)}(?![\w@+/-]|[.,]\w)"
+        return bool(text.strip()) and text in self.request and bool(re.search(pattern, self.request))
 
 
-class Remedy(msgspec.Struct, frozen=True):
-    """The narrowest addition to a policy that would allow an action."""
+class Remedy(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The narrowest addition to a list in the policy that would allow an action."""
 
     key: str  # such as network.allow
-    value: str | int | bool
+    value: Any
+    also: "Remedy | None" = None
+
+    def parts(self) -> list["Remedy"]:
+        return [Remedy(self.key, self.value), *(self.also.parts() if self.also else ())]
 
     def __str__(self) -> str:
         section, _, key = self.key.rpartition(".")
-        value = msgspec.json.encode(self.value if isinstance(self.value, bool) else [self.value]).decode()
-        line = f"{key} = {value} under [{section}]"
+        line = f"{key} = [{toml(self.value)}] under [{section}]"
         flag = _FLAGS.get(self.key)
-        return f"{flag} {self.value}, or {line}" if flag else line
+        return (f"{flag} {self.value}, or {line}" if flag else line) + (
+            f"; and {self.also}" if self.also else ""
+        )
+
+
+def toml(value: object) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{key} = {toml(item)}" for key, item in value.items()) + " }"
+    return (
+        f"[{', '.join(map(toml, value))}]" if isinstance(value, list) else msgspec.json.encode(value).decode()
+    )
 
 
 _FLAGS = {
@@ -71,13 +138,30 @@ _FLAGS = {
 }
 
 
+class Ask(msgspec.Struct, frozen=True):
+    """One reason to ask. An action can have several, and a yes covers only those that were shown."""
+
+    rule: str
+    reason: str
+    remedy: Remedy | None = None
+    grant: str | None = None  # what a yes for the rest of the run would stand for, if one may be given
+
+
 class Decision(msgspec.Struct, frozen=True):
     verdict: Verdict
     rule: str
     reason: str
     remedy: Remedy | None = None
+    asks: tuple[Ask, ...] = ()
+    writes: bool = False  # it may change something outside
+    signs_in: bool = False
+    package: Package | None = None
     scrub: Endpoint | None = None  # the request goes only with this preset's headers and queries
 
     @property
     def allowed(self) -> bool:
         return self.verdict == "allow"
+
+
+def asking(ask: Ask, *, writes: bool) -> Decision:
+    return Decision("ask", ask.rule, ask.reason, ask.remedy, (ask,), writes)

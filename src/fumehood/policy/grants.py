@@ -1,16 +1,21 @@
 """What a policy grants, in words, for the owner who is about to trust it."""
 
 import os
+import shlex
 from collections.abc import Iterator
 
-from fumehood.policy.model import Policy, plain
+from fumehood.policy.base import plain
+from fumehood.policy.model import Policy
 from fumehood.policy.sections import Limits, Record
 from fumehood.text import one_line
 
 
 def grants(policy: Policy) -> list[str]:
     """Everything that goes beyond the default policy. Nothing is cut, so nothing can hide in a long list."""
-    return [one_line(line, len(line)) for line in (*_network(policy), *_files(policy), *_rest(policy))]
+    return [
+        one_line(line, len(line))
+        for line in (*_network(policy), *_services(policy), *_files(policy), *_rest(policy))
+    ]
 
 
 def _network(policy: Policy) -> Iterator[str]:
@@ -34,12 +39,50 @@ def _network(policy: Policy) -> Iterator[str]:
         yield "ask about hosts that are not listed"
 
 
+def _services(policy: Policy) -> Iterator[str]:
+    for name, secret in policy.secrets.items():
+        if secret.command:
+            yield f"have `{shlex.join(secret.command)}` run on this machine, for the secret {name}"
+        else:
+            source = f"your ${secret.env}" if secret.env else os.path.realpath(policy.path(secret.file or ""))
+            yield f"have {source} read, for the secret {name}"
+        if secret.revoke:
+            yield f"have `{shlex.join(secret.revoke)}` run on this machine when it is stopped"
+    for service in policy.services.values():
+        places = f"{service.url}" + (f" and {service.oauth2.token_url}" if service.oauth2 else "")
+        if names := sorted(service.secret_names()):
+            yield f"have {', '.join(names)} sent to {places}"
+        for verb, operations in (
+            ("call", service.allow + service.read + service.sign_in),
+            ("ask to call", service.ask),
+        ):
+            if operations:
+                listed = ", ".join(f"{each}{' (on conditions)' * each.has_terms}" for each in operations)
+                yield f"{verb} {service.url}: {listed}"
+        if service.has_credentials and not service.is_private:
+            yield f"send what {service.url} answers to any host that is allowed"
+    for name, rules in policy.tools.items():
+        if rules.allow:
+            yield f"call the host tool {name}" + " (on conditions)" * (rules.allow is not True)
+    if policy.flow.share_with:
+        yield f"send private data to {', '.join(policy.flow.share_with)}"
+    if notify := policy.approvals.notify:
+        how = (
+            f"posted to {notify}"
+            if isinstance(notify, str)
+            else f"announced by running `{shlex.join(notify)}` on this machine"
+        )
+        yield f"have its approvals {how}"
+
+
 def _files(policy: Policy) -> Iterator[str]:
     workspace = policy.workspace
     if workspace.mode == "direct":
         yield "change the project's files directly, with no review"
     if workspace.show:
         yield f"see the ignored or credential files {', '.join(workspace.show)}"
+    for file, names in workspace.env_files.items():
+        yield f"see the names in {file}" + f", and the values of {', '.join(names)}" * bool(names)
     if workspace.private is False:
         yield "send the project's content to any host that is allowed"
     for mount in workspace.mounts:

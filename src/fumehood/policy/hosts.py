@@ -18,7 +18,7 @@ def canonical(host: str) -> str:
     problem = ValueError(f"{host[:80]!r} is not a host name or an address")
     try:
         if ":" in host:
-            address = IPv6Address(host.removeprefix("[").removesuffix("]"))
+            address = IPv6Address(host[1:-1] if host[0] + host[-1] == "[]" else host)
             return str(address.ipv4_mapped or IPv6Address(int(address)))
         if not host.isascii():
             import idna

@@ -8,15 +8,13 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from fumehood.errors import PolicyError
-from fumehood.policy.sections import Sections
+from fumehood.policy.base import decode
+from fumehood.policy.sections import Network, Sections
+from fumehood.policy.services import Service
 
 FILE_NAME = "fumehood.toml"
 LARGEST_FILE = 1 << 20
 _T = TypeVar("_T")
-
-
-def _decode(kind: Any, value: object) -> object:
-    return kind.parse(value)
 
 
 def _merge(base: Any, extra: Any) -> Any:
@@ -29,16 +27,11 @@ def _merge(base: Any, extra: Any) -> Any:
 
 def convert(document: object, kind: type[_T], source: str, text: str = "") -> _T:
     try:
-        return msgspec.convert(document, kind, dec_hook=_decode)
+        return msgspec.convert(document, kind, dec_hook=decode)
     except msgspec.ValidationError as error:
         from fumehood.policy.problems import describe
 
-        raise PolicyError(describe(error, source, text)) from None
-
-
-def plain(section: object) -> Any:
-    """A section as a policy file would have it."""
-    return msgspec.to_builtins(section, enc_hook=str, str_keys=True)
+        raise PolicyError(describe(error, document, source, text)) from None
 
 
 class Policy:
@@ -58,6 +51,17 @@ class Policy:
         self.limits = self.sections.limits
         self.network = self.sections.network
         self.record = self.sections.record
+        self.secrets = self.sections.secrets
+        self.services = self.sections.services
+        self.tools = self.sections.tools
+        self.flow = self.sections.flow
+        self.approvals = self.sections.approvals
+        network = self.network
+        self.opens_the_web = any(
+            each.host == "*" for each in (*network.allow, *network.write, *network.tunnel)
+        )
+        budgets: list[Network | Service] = [network, *self.services.values()]
+        self.limits_bytes = any(each.max_bytes_in or each.max_bytes_out for each in budgets)
         self.source = source
         self.base = base
         self.text = text
@@ -90,7 +94,7 @@ class Policy:
             raise PolicyError(f"{path} is not UTF-8 text; save it as UTF-8") from None
         if len(text) > LARGEST_FILE:
             raise PolicyError(f"{path} is over the limit of 1 MiB; use patterns such as *.example.com")
-        return cls.parse(text, source=path, base=os.path.dirname(path))
+        return cls.parse(text, source=os.path.abspath(path), base=os.path.dirname(path))
 
     def widened(self, additions: Mapping[str, Any]) -> Self:
         """This policy with more entries in its lists and other values replaced, as flags do."""
@@ -101,9 +105,18 @@ class Policy:
         wider.source = self.source
         return wider
 
-    def without(self, section: str) -> Self:
-        rest = {name: value for name, value in self._document.items() if name != section}
+    def only(self, *sections: str) -> Self:
+        rest = {name: value for name, value in self._document.items() if name in sections}
         return type(self).__new__(type(self))._fill(rest, self.source, self.base)
+
+    def service_at(self, host: str, port: int) -> tuple[str, Service] | None:
+        return next((item for item in self.services.items() if item[1].url.governs(host, port)), None)
+
+    def commands(self) -> list[tuple[str, ...]]:
+        """All that this policy would run on the host."""
+        notify = self.approvals.notify
+        listed = [each for secret in self.secrets.values() for each in (secret.command, secret.revoke)]
+        return [command for command in (*listed, () if isinstance(notify, str) else notify) if command]
 
     def path(self, written: str) -> str:
         """Where a path in this policy points."""

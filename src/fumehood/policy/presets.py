@@ -1,5 +1,6 @@
 """What installing from the public registries needs, and nothing that could publish."""
 
+import functools
 from typing import Literal, NamedTuple
 
 from fumehood.policy.operations import Operation, readings
@@ -7,19 +8,25 @@ from fumehood.policy.operations import Operation, readings
 PresetName = Literal["python", "node", "rust", "go", "github"]
 
 # All else is dropped, so a hijacked agent cannot sign in to an attacker's account and leave data there.
-KEPT_HEADERS = frozenset(
+_KEPT_HEADERS = frozenset(
     b"accept accept-encoding content-encoding content-type git-protocol if-modified-since if-none-match "
     b"if-range range".split()
 )
 
 
+@functools.cache
+def _parsed(operations: tuple[str, ...]) -> list[Operation]:
+    return [Operation.parse(text) for text in operations]
+
+
 class Endpoint(NamedTuple):
-    preset: PresetName
+    preset: PresetName | None
     operations: tuple[str, ...]
     queries: tuple[str, ...] = ()  # a name keeps any value; name=value keeps that one
+    headers: frozenset[bytes] = _KEPT_HEADERS
 
     def covers(self, method: str, path: str) -> bool:
-        operations = [Operation.parse(text) for text in self.operations]
+        operations = _parsed(self.operations)
         paths = readings(path)
         return bool(paths) and all(any(op.matches(method, each) for op in operations) for each in paths or ())
 
@@ -32,6 +39,8 @@ class Endpoint(NamedTuple):
 # A release file's address is signed by GitHub, in these fields.
 _SIGNATURE = "sp sv sr spr se rscd rsct skoid sktid skt ske sks skv sig jwt"
 _SIGNED = (*_SIGNATURE.split(), "response-content-disposition", "response-content-type")
+
+AS_LOCKED = Endpoint(None, (), (), frozenset())  # no query and no header, so nothing can ride along
 
 # By host. Presets reach port 443 alone.
 ENDPOINTS = {

@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from fumehood.policy.sections import Misfit, Sections
+from fumehood.policy.base import Misfit, table
+from fumehood.policy.sections import Sections
 from fumehood.text import one_line
 
 _WORDS = {
@@ -23,7 +24,7 @@ _WORDS = {
 }
 
 
-def describe(error: msgspec.ValidationError, source: str, text: str) -> str:
+def describe(error: msgspec.ValidationError, document: object, source: str, text: str) -> str:
     problem, _, at = str(error).rpartition(" - at ")
     if not problem:
         problem, at = at, ""
@@ -41,8 +42,22 @@ def describe(error: msgspec.ValidationError, source: str, text: str) -> str:
         for term, words in _WORDS.items():
             problem = problem.replace(term, words)
         problem = problem[0].lower() + problem[1:]
+    place = _with_entry_name(place, document)
     line = _line_of(place, text)
     return one_line(f"{source}{f', line {line}' if line else ''}: {place}: {problem}", 600)
+
+
+def _with_entry_name(place: str, document: object) -> str:
+    """msgspec does not say which entry of a table was wrong, so find the first that is."""
+    section, _, rest = place.partition(".")
+    entries = document.get(section) if isinstance(document, dict) else None
+    if section in ("secrets", "services", "tools") and isinstance(entries, dict):
+        for name, entry in entries.items():
+            try:
+                table(entry, _type_at(section))
+            except ValueError:
+                return f"{section}.{name}.{rest}".rstrip(".")
+    return place
 
 
 def _keys(place: str) -> list[str]:

@@ -7,28 +7,14 @@ from typing import Annotated, Literal, Self
 import msgspec
 
 from fumehood.policy import addresses, hosts
+from fumehood.policy.base import Count, Misfit, Port, Section, Text
 from fumehood.policy.hosts import HostPattern
 from fumehood.policy.presets import PresetName
+from fumehood.policy.services import Approvals, Flow, Secret, Service, ToolRules
 from fumehood.policy.units import Duration, Size
-
-Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
-Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 22)]
-Text = Annotated[str, msgspec.Meta(min_length=1, pattern=r"^[^\x00]*\Z")]
 
 _LEAST_MEMORY = Size(32 << 20)  # the supervisor and a shell
 _LEAST_PROCESSES = 8
-
-
-class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
-    pass
-
-
-class Misfit(ValueError):
-    """A value that does not fit with the rest of its section."""
-
-    def __init__(self, key: str, problem: str) -> None:
-        super().__init__(problem)
-        self.key = key
 
 
 class Mount(Section, frozen=True):
@@ -47,6 +33,7 @@ class Mount(Section, frozen=True):
 class Workspace(Section, frozen=True):
     mode: Literal["copy", "direct", "read-only"] = "copy"
     show: tuple[Text, ...] = ()
+    env_files: dict[Text, tuple[Text, ...]] = {}
     mounts: tuple[Mount, ...] = ()
     private: bool | None = None
 
@@ -72,6 +59,7 @@ class Limits(Section, frozen=True):
     disk: Size = Size(32 << 30)
     output: Size = Size(4 << 30)
     timeout: Duration | None = None  # None: depends on whether a person is there
+    denials: Count | None = None
     command: CommandLimits = CommandLimits()
 
     def __post_init__(self) -> None:
@@ -110,11 +98,14 @@ class Network(Section, frozen=True):
     deny: tuple[HostPattern, ...] = ()
     tunnel: tuple[HostPattern, ...] = ()
     presets: tuple[PresetName, ...] = ()
-    packages: Literal["any"] = "any"
+    packages: Literal["any", "locked"] = "any"
     host_ports: tuple[Port, ...] = ()
     internal: tuple[HostPattern, ...] = ()
     resolve: dict[Name, Pin] = {}
     ca_files: tuple[Text, ...] = ()
+    max_requests: Count | None = None
+    max_bytes_in: Size | None = None
+    max_bytes_out: Size | None = None
 
     def __post_init__(self) -> None:
         for key in ("allow", "write", "tunnel"):
@@ -123,6 +114,9 @@ class Network(Section, frozen=True):
                     raise Misfit(f"{key}[{index}]", problem)
         if any(pattern.host == "*" for pattern in self.internal):
             raise Misfit("internal", '"*" would open your whole network; name the hosts')
+
+    def pin(self, host: str) -> str | None:
+        return next((str(pin) for name, pin in self.resolve.items() if name == host), None)
 
     def _unreachable(self, key: str, pattern: HostPattern) -> str | None:
         host, port = pattern.host, pattern.port
@@ -166,6 +160,11 @@ class Sections(Section, frozen=True):
     limits: Limits = Limits()
     network: Network = Network()
     record: Record = Record()
+    secrets: dict[str, Secret] = {}
+    services: dict[str, Service] = {}
+    tools: dict[str, ToolRules] = {}
+    flow: Flow = Flow()
+    approvals: Approvals = Approvals()
 
     def __post_init__(self) -> None:
         for name, value in self.env.items():
@@ -173,3 +172,40 @@ class Sections(Section, frozen=True):
                 check_variable(name, value)
             except ValueError as error:
                 raise Misfit("env", str(error)) from None
+        for section in ("secrets", "services", "tools"):
+            for name in getattr(self, section):
+                if not re.fullmatch(
+                    r"[A-Za-z_]\w{0,63}" if section == "secrets" else r"[\w-]{1,64}", name, re.ASCII
+                ):
+                    raise Misfit(
+                        f"{section}.{name}",
+                        "a name has letters, digits and underscores, and starts with no digit",
+                    )
+        for name, service in self.services.items():
+            if problem := self._service_problem(name, service):
+                raise Misfit(f"services.{name}", problem)
+
+    def _service_problem(self, name: str, service: Service) -> str | None:
+        url, network = service.url, self.network
+        if unknown := sorted(service.secret_names() - set(self.secrets)):
+            return f"it uses {{{{{unknown[0]}}}}}, but there is no [secrets.{unknown[0]}]"
+        twin = next(other for other, each in self.services.items() if each.url.governs(url.host, url.port))
+        if twin != name:
+            return f"the service {twin} is at the same place; list all operations in one service"
+        for each in (url, *([service.oauth2.token_url] if service.oauth2 else [])):
+            on_loopback = hosts.is_localhost(network.pin(each.host) or each.host)
+            if service.has_credentials and each.scheme == "http" and not on_loopback:
+                return (
+                    f"{each} would get a secret in the clear; use https, as plain HTTP is for loopback alone"
+                )
+        if url.is_local:
+            return (
+                f"host_ports has {url.port}, a way around its list; remove it"
+                if url.port in network.host_ports
+                else None
+            )
+        if hosts.is_localhost(network.pin(url.host) or "") and url.port in network.host_ports:
+            return f"host_ports has {url.port}, a way around its list; remove it"
+        if any(url.governs(each.host, each.port or 0) for each in network.tunnel):
+            return f"a tunnel to {url.host} would be a way around its list; remove the tunnel"
+        return network._unreachable("allow", HostPattern.parse(hosts.authority(url.host, url.port)))

@@ -55,3 +55,11 @@ class Duration(float):
             if self and self % _SECONDS[unit] == 0:
                 return f"{int(self // _SECONDS[unit])}{unit}"
         return f"{self:.3f}".rstrip("0").removesuffix(".") + "s"
+
+
+class Wait(Duration):
+    """A duration that may be zero."""
+
+    @classmethod
+    def parse(cls, value: object) -> Self:
+        return cls(0) if _quantity(value, _SECONDS) == 0 else super().parse(value)

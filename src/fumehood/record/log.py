@@ -6,7 +6,9 @@ from typing import Any
 import msgspec
 
 from fumehood.errors import RecordError
+from fumehood.policy.base import plain
 from fumehood.record import chain
+from fumehood.record.masker import Masker
 from fumehood.record.store import Run, Store
 from fumehood.text import harmless
 
@@ -28,15 +30,19 @@ class Log:
         self.store = store
         self.run = run
         self.size = 0
+        self.masker = Masker()
         self._waiting: list[bytes] = []
         self._second = (0, "")
 
     def add(self, event: str, /, **fields: Any) -> None:
-        whole = {"time": self._now(), "run": self.run.id, "type": event, **fields}
         try:
-            encoded = _encode(whole)
+            rest = _encode(fields)
         except UnicodeEncodeError:  # a file name or an argument that is not UTF-8
-            encoded = _encode(_encodable(whole))
+            rest = _encode(fields := _encodable(fields))
+        if self.masker.finds(rest):
+            rest = _encode({name: self.masker.value(plain(value)) for name, value in fields.items()})
+        start = f'{{"time":"{self._now()}","run":"{self.run.id}","type":"{event}"'.encode()
+        encoded = b"%s,%s" % (start, rest[1:]) if fields else start + b"}"
         self._waiting.append(encoded)
         self.size += len(encoded)
 

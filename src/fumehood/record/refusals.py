@@ -22,10 +22,15 @@ def refusals_of(store: Store, run: Run) -> list[Refusal]:
     groups: dict[tuple[object, ...], Refusal] = {}
     for event in store.events(run, "decision", containing='"decision":"deny"'):
         remedy = msgspec.convert(event.get("remedy"), Remedy | None)
-        key = event["host"], event["rule"], remedy
+        key = event["host"], event["rule"], str(remedy or event["reason"])
         if key not in groups and len(groups) < _MOST_GROUPS:
             place = hosts.authority(event["host"], event.get("port"))
-            action = f"{event['method']} {event['url']}" if "url" in event else f"a connection to {place}"
+            raw = (
+                f"a call of the tool {event['host']}"
+                if event["kind"] == "tool"
+                else f"a connection to {place}"
+            )
+            action = f"{event['method']} {event['url']}" if "url" in event else raw
             groups[key] = Refusal(action, event["host"], event["rule"], event["reason"], remedy)
         if key in groups:
             groups[key].count += 1

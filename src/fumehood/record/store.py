@@ -118,15 +118,15 @@ class Store:
             db.execute("DELETE FROM events WHERE run = ?", (run.number,))
             db.execute("DELETE FROM runs WHERE number = ?", (run.number,))
 
-    def prune(self, keep: Keep) -> None:
-        """Drop the oldest runs past any cap. The newest, live ones and those with pending changes stay."""
+    def prune(self, keep: Keep, ending: str) -> None:
+        """Drop the runs that ended longest ago, past any cap. Live ones and those with pending changes stay."""
         oldest = time.time() - keep.age if keep.age else 0
-        newer = "OVER (ORDER BY number DESC)"
+        newer = "OVER (ORDER BY ended IS NULL DESC, ended DESC)"
         ranked = f"SELECT number, row_number() {newer} AS place, sum(size) {newer} AS total FROM runs"
         clause = f"""WHERE ended IS NOT NULL AND changes != 'pending' AND number IN (
             SELECT number FROM ({ranked}) AS ranked
-            WHERE place > 1 AND (place > ? OR total > ?) UNION SELECT number FROM runs WHERE ended < ?)"""
-        for run in self._select(clause, keep.runs, int(keep.size), oldest):
+            WHERE place > ? OR total > ? UNION SELECT number FROM runs WHERE ended < ?) AND id != ?"""
+        for run in self._select(clause, keep.runs, int(keep.size), oldest, ending):
             self.remove(run)
 
     def trust(self, path: str, digest: str) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from pathlib import Path
 
 from fumehood.errors import PolicyError
 from fumehood.policy.grants import grants
@@ -18,7 +19,7 @@ def _place(path: str) -> str:
 def _digest(policy: Policy) -> str:
     """Covers where the policy's paths lead and what its files hold, which a project could change too."""
     digest = hashlib.sha256(repr((policy.text, grants(policy))).encode())
-    for written in policy.network.ca_files:
+    for written in (*policy.network.ca_files, *(word for command in policy.commands() for word in command)):
         if os.path.isfile(path := policy.path(written)) and os.access(path, os.R_OK):
             with open(path, "rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -34,8 +35,13 @@ def is_trusted(store: Store, policy: Policy) -> bool:
 
 
 def find_policy(folder: str) -> Policy | None:
-    path = os.path.join(folder, FILE_NAME)
-    if not os.path.lexists(path):
+    """In `folder`, or above it within the same checkout."""
+    places = [Path(folder), *Path(folder).parents]
+    top = next(
+        (at for at, place in enumerate(places) if os.path.lexists(place / ".git") and place != Path.home()), 0
+    )
+    paths = (str(place / FILE_NAME) for place in places[: top + 1])
+    if (path := next(filter(os.path.lexists, paths), None)) is None:
         return None
     if not os.path.isfile(path):  # reading a pipe or a device could hang
         raise PolicyError(f"{one_line(path)} is not a regular file; remove it")
@@ -43,7 +49,7 @@ def find_policy(folder: str) -> Policy | None:
 
 
 def trusted_policy(store: Store, folder: str) -> Policy:
-    """The policy that lies in `folder`, or the default one if there is none."""
+    """The policy that `folder` has, or the default one if there is none."""
     policy = find_policy(folder)
     if policy is None or is_trusted(store, policy):
         return policy or Policy()

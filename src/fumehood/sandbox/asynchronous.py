@@ -8,17 +8,18 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from fumehood.errors import FumehoodError, SandboxError, UsageError
+from fumehood.gateway.approvals import Approval
 from fumehood.isolation.backend import Backend
-from fumehood.policy.model import Policy, convert, plain
+from fumehood.policy.base import plain
+from fumehood.policy.model import Policy, convert
 from fumehood.policy.sections import CommandLimits
 from fumehood.record.refusals import Refusal, refusals_of
-from fumehood.record.store import Status
 from fumehood.sandbox import options, ports, review
 from fumehood.sandbox.bridge import Bound, on_loop
 from fumehood.sandbox.browsing import AsyncBrowser
 from fumehood.sandbox.files import AsyncFiles, StrPath
 from fumehood.sandbox.options import Environment, Options
-from fumehood.sandbox.process import KILLED, AsyncProcess, check_size, encode, to_argv
+from fumehood.sandbox.process import AsyncProcess, check_size, encode, to_argv
 from fumehood.sandbox.results import Changes, PythonResult, Result
 from fumehood.sandbox.session import Session
 from fumehood.threads import offload
@@ -51,6 +52,7 @@ class AsyncSandbox(Bound):
         self._starting: asyncio.Task[None] | None = None
         self._interpreter: Interpreter | None = None
         self.policy = self._settings.policy
+        self.job = self._session.job
         self.files = AsyncFiles(self._session)
         self.browser = AsyncBrowser(self._session)
         self.published: dict[int, int] = {}  # a port inside -> the host's
@@ -73,8 +75,13 @@ class AsyncSandbox(Bound):
         self._session.check_started()
         return dict(survey.withheld) if (survey := self._session.workspace.survey) else {}
 
-    @on_loop
     async def start(self) -> None:
+        if (loop := asyncio.get_running_loop()) is not self._loop:
+            self._session.home_loop = loop
+        await self._start_once()
+
+    @on_loop
+    async def _start_once(self) -> None:
         self._starting = self._starting or asyncio.create_task(self._start())
         await self._starting
 
@@ -96,15 +103,34 @@ class AsyncSandbox(Bound):
         `exit_code` goes into the record as the whole run's.
         """
         if not self._is_inherited:
-            await self._close("finished", exit_code)
-
-    async def stop(self) -> None:
-        """Like `close`, for a run that is cut short. The record says so."""
-        await self._close("stopped", KILLED)
+            await self._close(exit_code)
 
     @on_loop
-    async def _close(self, status: Status = "finished", exit_code: int | None = None) -> None:
-        await self._session.close(status, exit_code)
+    async def _close(self, exit_code: int | None = None) -> None:
+        await self._session.close(exit_code)
+
+    @on_loop
+    async def stop(self, *, revoke: bool = True) -> None:
+        """Cut the sandbox off, end it, and run the secrets' `revoke` commands. The changes are kept."""
+        self._session.stop("the run was stopped", revoke)
+        await self._session.close()
+
+    @on_loop
+    async def approvals(self) -> list[Approval]:
+        """The actions that wait for an answer."""
+        self._session.check_started()
+        return self._session.boundary.desk.pending()
+
+    @on_loop
+    async def approve(self, approval: str, *, for_run: bool = False) -> None:
+        """Let the action with this id go, once; or with `for_run`, others like it too."""
+        self._session.check_started()
+        self._session.boundary.desk.answer(approval, "run" if for_run else "yes", "SDK")
+
+    @on_loop
+    async def deny(self, approval: str) -> None:
+        self._session.check_started()
+        self._session.boundary.desk.answer(approval, "no", "SDK")
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -216,11 +242,14 @@ class AsyncSandbox(Bound):
         return await review.changes_of(self._session)
 
     @on_loop
-    async def apply(self) -> None:
-        """Close the sandbox and bring its changes home. On ConflictError, nothing was changed."""
+    async def apply(self, *, include: Sequence[str] = (), skip: Sequence[str] = ()) -> None:
+        """Close the sandbox and bring its changes home. On ConflictError, nothing was changed.
+
+        `include` names ignored paths to bring as well, and `skip` paths to leave.
+        """
         self._session.check_started()
         await self._session.close()
-        await offload(lambda: review.kept_of(self._session).apply())
+        await offload(lambda: review.kept_of(self._session).apply(include, skip))
 
     @on_loop
     async def discard(self) -> None:

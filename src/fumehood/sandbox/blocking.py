@@ -89,6 +89,7 @@ class Sandbox(Facade[AsyncSandbox]):
         self._start()
         self.id = core.id
         self.policy = core.policy
+        self.job = core.job
         self.withheld = core.withheld
         self.published = core.published
         self.files = Files(core.files)
@@ -101,6 +102,9 @@ class Sandbox(Facade[AsyncSandbox]):
     _start = blocking(AsyncSandbox.start)
     _close = blocking(AsyncSandbox.close)
     stop = blocking(AsyncSandbox.stop)
+    approvals = blocking(AsyncSandbox.approvals)
+    approve = blocking(AsyncSandbox.approve)
+    deny = blocking(AsyncSandbox.deny)
     exec = blocking(AsyncSandbox.exec)
     spawn = wrapping(AsyncSandbox.spawn, Process)
     python = blocking(AsyncSandbox.python)

@@ -21,7 +21,7 @@ class AsyncPage(Bound):
 
     @property
     def url(self) -> str:
-        return self._tab.url
+        return self._session.masker.text(self._tab.url)
 
     @property
     def status(self) -> int | None:
@@ -34,13 +34,14 @@ class AsyncPage(Bound):
         self._session.recorder.commit(
             "browser.open", url=url[:2048] if self._session.recorder.content else None
         )
-        await self._tab.navigate(url, timeout)
+        await self._tab.navigate(url, timeout, self._session.clock)
 
     @on_loop
     async def observe(self) -> "Observation":
         """The page's visible content, as Markdown."""
         self._session.check()
-        return await self._tab.observe()
+        seen = await self._tab.observe()
+        return type(seen)(*map(self._session.masker.text, (seen.url, seen.title, seen.text)))
 
     @on_loop
     async def screenshot(self, *, full_page: bool = False) -> bytes:
@@ -77,7 +78,10 @@ class AsyncBrowser(Bound):
                 self._guest = session.add_guest("browser")
                 await session.start_browser(self._guest)
                 self._chromium = await Chromium.launch(
-                    self._guest, command, session.authority.server_key_hash, session.watchdog.recent_limit
+                    self._guest,
+                    command,
+                    session.boundary.authority.server_key_hash,
+                    session.watchdog.recent_limit,
                 )
             return self._chromium
 

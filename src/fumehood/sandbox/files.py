@@ -71,7 +71,8 @@ class AsyncFiles(Bound):
     @on_loop
     async def read(self, path: StrPath) -> bytes:
         with _reported(path):
-            return b"".join([chunk async for chunk in self._chunks(path, LARGEST_READ, "use download()")])
+            data = b"".join([chunk async for chunk in self._chunks(path, LARGEST_READ, "use download()")])
+        return self._session.masker.data(data)
 
     @on_loop
     async def read_text(self, path: StrPath, encoding: str = "utf-8") -> str:

@@ -36,8 +36,11 @@ class Interpreter:
         cell = asyncio.create_task(self._cell(code, limits))
         cell.add_done_callback(lambda _: self._turn.release())
         timeout = None if limits.timeout == float("inf") else limits.timeout
+        finished = False
         try:
-            finished, _ = await asyncio.wait([cell], timeout=timeout)
+            with contextlib.suppress(TimeoutError):
+                async with self._session.clock.timeout(timeout):
+                    finished = bool(await asyncio.wait([cell]))
         except asyncio.CancelledError:
             self._session.guest.background(self._insist(cell))
             raise
@@ -74,14 +77,19 @@ class Interpreter:
 
     async def _cell(self, code: str, limits: CommandLimits) -> PythonResult:
         session = self._session
-        process, marker = await self._started(limits), os.urandom(16).hex()
-        session.recorder.commit("python.start", code=code[:_LONGEST_RECORDED])
+        process, marker = await self._started(limits), f"{os.urandom(16).hex()}\n"
+        session.recorder.commit("python.start", code=session.masker.text(code)[:_LONGEST_RECORDED])
         reply, stdout, stderr = await asyncio.gather(
             _exchange(process, msgspec.json.encode({"code": code, "marker": marker}) + b"\n"),
             _output(process, process.stdout, marker.encode(), limits.output or MOST_KEPT),
             _output(process, process.stderr, marker.encode(), limits.output or MOST_KEPT),
         )
         result = reply or await _lost(process)
+        if session.masker:
+            texts = msgspec.to_builtins(msgspec.structs.replace(result, images=[]))
+            result = msgspec.structs.replace(
+                msgspec.convert(session.masker.value(texts), PythonResult), images=result.images
+            )
         session.recorder.note("python.end", error=result.error and result.error.name[:200])
         return msgspec.structs.replace(result, stdout=stdout, stderr=stderr)
 

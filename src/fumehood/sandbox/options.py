@@ -5,6 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 from fumehood.errors import UsageError
+from fumehood.gateway.announce import Approver
+from fumehood.gateway.boundary import Owner
+from fumehood.gateway.job import Job
+from fumehood.gateway.tools import Function, Tools
 from fumehood.policy import hosts
 from fumehood.policy.model import Policy
 from fumehood.policy.sections import check_variable
@@ -24,6 +28,11 @@ class Options(TypedDict, total=False):
     memory: int | str | None
     timeout: float | str | None  # of the sandbox's whole life
     isolation: str | None
+    dry_run: bool
+    supervised: bool
+    approver: Approver | None
+    tools: Mapping[str, Function] | Sequence[Function]
+    job: Job | None  # to share private-data marks, budgets and grants with other sandboxes
     title: str  # for `fumehood runs list`
 
 
@@ -42,6 +51,7 @@ class Settings(NamedTuple):
     env: dict[str, str]  # kept apart from the policy, which goes into the record with its values
     publish: list[tuple[int, int]]  # the port inside, and the host's
     title: str
+    owner: Owner
 
 
 def _listed(value: Any) -> list[Any]:
@@ -93,9 +103,18 @@ def settings(policy: Policy | None, options: Options) -> Settings:
             additions.setdefault(section, {})[key] = _listed(value) if section == "network" else value
     if options.get("isolation"):
         additions["isolation"] = options["isolation"]
-    return Settings(
+    whole, approver, job = (
         (policy or Policy()).widened(additions),
+        options.get("approver"),
+        options.get("job") or Job(),
+    )
+    if not isinstance(job, Job) or not (approver is None or callable(approver)):
+        raise UsageError("job takes a fumehood.Job, and approver a function")
+    tools = Tools(options.get("tools", ()), whole)
+    return Settings(
+        whole,
         environment(options.get("env")),
         [_published(entry) for entry in _listed(options.get("publish", []))],
         str(options.get("title", "")),
+        Owner(job, tools, approver, bool(options.get("dry_run")), bool(options.get("supervised"))),
     )

@@ -40,7 +40,7 @@ async def publish(session: Session, port: int, host_port: int) -> int:
                 with contextlib.suppress(OSError):
                     await self.join(await (await guest.connect(port)).attach(Connection()))
 
-    if host_port in session.gateway.host_ports or port in session.gateway.host_ports:
+    if host_port in session.boundary.gateway.host_ports or port in session.boundary.gateway.host_ports:
         raise UsageError(f"port {port} cannot be both published and a host port; drop one of them")
     try:
         server = await asyncio.get_running_loop().create_server(Visitor, "127.0.0.1", host_port, backlog=1024)

@@ -10,10 +10,12 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Protocol
 
 from fumehood.errors import FumehoodError, LimitError, SandboxError, UsageError, WaitTimeout
+from fumehood.gateway.clock import Clock, Timer
 from fumehood.isolation.guest import Guest, Spawned
 from fumehood.isolation.link import Channel
 from fumehood.policy.sections import CommandLimits
 from fumehood.policy.units import Size
+from fumehood.record.masker import Masker, Masking
 from fumehood.sandbox.bridge import Bound, on_loop
 from fumehood.sandbox.results import Result
 from fumehood.text import one_line
@@ -22,11 +24,15 @@ from fumehood.wire import frames
 TIMED_OUT, CANNOT_EXECUTE, NOT_FOUND, KILLED = 124, 126, 127, 137
 _KILL_SECONDS = 10  # a supervisor that cannot end a command in this time is not to be believed
 _TAIL = 8 << 10
+_ECHOED = 3  # of what could be the start of a secret, a terminal shows this much at once
 MOST_KEPT = Size(256 << 20)  # of one command's output, in the owner's memory
 
 
 class Overseer(Protocol):
     """The sandbox's side of a command's life."""
+
+    clock: Clock
+    masker: Masker
 
     def count_output(self, size: int) -> None: ...
 
@@ -49,8 +55,9 @@ def encode(data: str | bytes) -> bytes:
 class AsyncOutput(Bound):
     """A command's stdout or stderr, as it arrives. Iterating gives lines of text."""
 
-    def __init__(self, *, keep: bool, on_read: Callable[[], None]) -> None:
+    def __init__(self, masking: Masking, *, keep: bool, on_read: Callable[[], None]) -> None:
         super().__init__()
+        self._masking = masking
         self._keep = keep
         self._on_read = on_read
         self._data = bytearray()
@@ -64,6 +71,7 @@ class AsyncOutput(Bound):
         return self._keep or len(self._data) < frames.CHUNK
 
     def _add(self, data: bytes, *, end: bool = False) -> None:
+        data = self._masking.feed(data, last=end)
         self._data += data
         self._tail = (self._tail + data[-_TAIL:])[-_TAIL:]
         self._ended = self._ended or end
@@ -102,10 +110,16 @@ class AsyncOutput(Bound):
 
 
 class AsyncProcess(Bound):
-    def __init__(self, guest: Guest, overseer: Overseer, limits: CommandLimits, *, keep_output: bool) -> None:
+    def __init__(
+        self, guest: Guest, overseer: Overseer, limits: CommandLimits, *, flags: int, keep_output: bool
+    ) -> None:
         super().__init__()
-        self.stdout = AsyncOutput(keep=keep_output, on_read=self._pull)
-        self.stderr = AsyncOutput(keep=keep_output, on_read=self._pull)
+        lead = _ECHOED if flags & frames.TERMINAL else 0
+        self.stdout, self.stderr = (
+            AsyncOutput(Masking(overseer.masker, lead=lead), keep=keep_output, on_read=self._pull)
+            for _ in range(2)
+        )
+        self._flags = flags
         self.number = 0  # in the record
         self._guest = guest
         self._overseer = overseer
@@ -120,7 +134,7 @@ class AsyncProcess(Bound):
         self._limit: LimitError | None = None
         self._killed = False
         self._concluding = False
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: Timer | asyncio.TimerHandle | None = None
         self._done = asyncio.Event()
         self._outcome: Result | FumehoodError | None = None
 
@@ -130,11 +144,11 @@ class AsyncProcess(Bound):
         return self._outcome.exit_code if isinstance(self._outcome, Result) else None
 
     async def _start(
-        self, argv: Sequence[str], flags: int, cwd: str, env: Mapping[str, str], size: tuple[int, int]
+        self, argv: Sequence[str], cwd: str, env: Mapping[str, str], size: tuple[int, int]
     ) -> None:
         try:
             self._spawned = spawned = await self._guest.spawn(
-                argv, self._exited, flags=flags, cwd=cwd, env=env, size=size
+                argv, self._exited, flags=self._flags, cwd=cwd, env=env, size=size
             )
         except OSError as error:
             return await self._not_started(argv[0], cwd, error)
@@ -144,7 +158,7 @@ class AsyncProcess(Bound):
                 channel.on_change = self._pull
         if (timeout := self._limits.timeout) and not math.isinf(timeout):
             limit = LimitError(f"the command passed its time limit of {timeout}", "timeout")
-            self._timer = self._loop.call_later(timeout, self._stop, limit)
+            self._timer = Timer(self._overseer.clock, timeout, lambda: self._stop(limit))
         return self._pull()
 
     async def _not_started(self, program: str, cwd: str, error: OSError) -> None:
@@ -157,6 +171,8 @@ class AsyncProcess(Bound):
 
     def _exited(self, code: int) -> None:
         self._code = code
+        if isinstance(self._timer, Timer):
+            self._timer.cancel()
         self._pull()
 
     def _pull(self) -> None:
@@ -189,6 +205,8 @@ class AsyncProcess(Bound):
             channel.close()
         if self._spawned and self._spawned.side:
             self._spawned.side.close()
+        for output in (self.stdout, self.stderr):
+            output._add(b"", end=True)
         outputs = [bytes(output._data) if self._keep else b"" for output in (self.stdout, self.stderr)]
         limit = self._limit
         result = Result(
@@ -201,8 +219,6 @@ class AsyncProcess(Bound):
         )
         self._outcome = failure or result
         self._overseer.record_end(self, result)
-        for output in (self.stdout, self.stderr):
-            output._add(b"", end=True)
         self._done.set()
 
     def _sandbox_ended(self, error: FumehoodError, *, on_purpose: bool) -> None:
@@ -279,12 +295,13 @@ def check_size(size: tuple[int, int]) -> None:
 
 
 def to_argv(command: str | Sequence[str | os.PathLike[str]], shell: str) -> list[str]:
-    if isinstance(command, str):
-        return [shell, "-c", command]
     try:
-        argv = [os.fsdecode(word) for word in command]
-    except TypeError:
-        raise UsageError("a command is a string for the shell, or a list of strings") from None
+        argv = [
+            os.fsdecode(os.fsencode(word))
+            for word in ([shell, "-c", command] if isinstance(command, str) else command)
+        ]
+    except (TypeError, UnicodeEncodeError):
+        raise UsageError("a command is valid text for the shell, or a list of such strings") from None
     if not argv or not argv[0]:
         raise UsageError("the command is empty; name a program")
     return argv

@@ -71,7 +71,8 @@ class ChangedFile(msgspec.Struct, frozen=True):
 class Changes(msgspec.Struct, frozen=True):
     files: list[ChangedFile]
     patch_bytes: bytes
-    left_out: dict[str, str]  # new paths that will not come home, and why
+    left_out: dict[str, str]  # paths whose changes are not kept, and why
+    ignored: list[str]  # changed files that stay behind unless `apply` is told to include them
 
     @property
     def patch(self) -> str:

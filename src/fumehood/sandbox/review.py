@@ -13,7 +13,7 @@ from fumehood.sandbox.results import ChangedFile, Changes
 from fumehood.sandbox.session import Session
 from fumehood.threads import offload
 from fumehood.workspace.changes import ChangeSet
-from fumehood.workspace.kept import Kept
+from fumehood.workspace.kept import Kept, mask
 from fumehood.workspace.patch import patch
 
 _T = TypeVar("_T")
@@ -52,8 +52,9 @@ class GuestTree:
 def _report(changes: ChangeSet, blobs: Path) -> Changes:
     return Changes(
         [ChangedFile(change.path, change.kind) for change in changes.files],
-        b"".join(patch(changes.files, blobs)),
+        b"".join(patch(changes, blobs)),
         {os.fsdecode(name): reason for name, reason in changes.left.items()},
+        [change.path for change in changes.behind],
     )
 
 
@@ -70,7 +71,8 @@ async def changes_of(session: Session) -> Changes:
 
     def so_far() -> Changes:
         with tempfile.TemporaryDirectory(dir=run.scratch) as blobs:
-            return _report(workspace.changes(Path(blobs), tree), Path(blobs))
+            mask(changes := workspace.changes(Path(blobs), tree), Path(blobs), session.masker)
+            return _report(changes, Path(blobs))
 
     def at_the_end() -> Changes:
         kept = kept_of(session)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from fumehood.errors import FumehoodError
@@ -42,11 +43,12 @@ class LiveRun:
         keep: Keep | None,
         exit_code: int | None = None,
         reason: str = "",
+        private: Sequence[str] | None = None,
     ) -> None:
         """Only once no process of the sandbox is left. If this fails, the next start tries again."""
         try:
             if log and log.run.ended is None:
-                self._close_record(log, status, exit_code, reason)
+                self._close_record(log, status, exit_code, reason, private)
             remove_tree(self.scratch)
         finally:
             self._lock.release()
@@ -54,19 +56,32 @@ class LiveRun:
         if log and log.run.project:
             Originals(self.store.home, log.run.project).release(self.id, (keep or Keep()).size)
         if log and keep:
-            self.store.prune(keep)
+            self.store.prune(keep, self.id)
 
-    def _close_record(self, log: Log, status: Status, exit_code: int | None, reason: str) -> None:
-        blobs = kept.blobs_of(self.store, self.id)
-        changes, at_home = final_changes(self.store.home, self.scratch, blobs)
-        size = kept.keep(log, changes)
-        log.add("run.end", status=status, exit_code=exit_code, **({"reason": reason} if reason else {}))
+    def _close_record(
+        self, log: Log, status: Status, exit_code: int | None, reason: str, private: Sequence[str] | None
+    ) -> None:
+        if private is None:  # its owner was killed
+            private = [event["source"] for event in self.store.events(log.run, "private")]
+        changes, at_home = final_changes(self.store.home, self.scratch, self.store.artifacts(self.id))
+        size = kept.keep(log, changes, private)
+        log.add(
+            "run.end",
+            status=status,
+            exit_code=exit_code,
+            private=private,
+            **({"reason": reason} if reason else {}),
+        )
         log.commit(
             artifact_bytes=size,
             ended=time.time(),
             status=status,
             exit_code=exit_code,
-            changes="none" if not changes.files else "applied" if at_home else "pending",
+            changes="pending"
+            if changes.commits or (changes.files and not at_home)
+            else "applied"
+            if changes.files
+            else "none",
             changed_files=len(changes.files),
         )
 

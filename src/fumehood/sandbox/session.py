@@ -6,20 +6,19 @@ import os
 from collections.abc import Mapping, Sequence
 
 from fumehood.errors import FumehoodError, HostError, LimitError, RecordError, SandboxError, WorkspaceError
-from fumehood.gateway.authority import Authority
-from fumehood.gateway.gateway import Gateway
-from fumehood.gateway.upstream import Upstream
+from fumehood.gateway.boundary import Boundary
+from fumehood.gateway.clock import Clock, Timer
 from fumehood.isolation.backend import HOME, Backend, BootSpec, Machine, Volume
-from fumehood.isolation.egress import PROXY_ENVIRONMENT, Egress
+from fumehood.isolation.egress import Egress
 from fumehood.isolation.guest import Guest
 from fumehood.isolation.process.machine import ProcessBackend
-from fumehood.policy.actions import Compartment, State
-from fumehood.policy.model import plain
+from fumehood.policy.actions import Compartment
 from fumehood.policy.sections import CommandLimits
-from fumehood.policy.units import Duration, Size
+from fumehood.policy.units import Duration
 from fumehood.record.log import Log
 from fumehood.record.recorder import Recorder
 from fumehood.record.store import Status
+from fumehood.sandbox import binding, control
 from fumehood.sandbox.options import Settings
 from fumehood.sandbox.process import KILLED, TIMED_OUT, AsyncProcess
 from fumehood.sandbox.results import Result
@@ -33,8 +32,6 @@ DEFAULT_LIFE = Duration(12 * 3600)  # a night's unattended work
 _BOOT_SECONDS = 600  # where there are no overlays, dependency trees are copied within this time
 _PROCESS_SLACK = 32  # so that the watchdog, which says why, acts before the rlimit, which does not
 _LONGEST_RECORDED_ARGUMENT = 64 << 10
-# npm would post the dependency list for an audit, which no preset allows.
-_QUIET_TOOLS = {"npm_config_audit": "false", "npm_config_update_notifier": "false", "UV_LINK_MODE": "copy"}
 
 
 def backend_for(isolation: str) -> Backend:
@@ -48,15 +45,20 @@ def backend_for(isolation: str) -> Backend:
 class Session:
     machine: Machine
     workspace: Workspace
+    boundary: Boundary
     guest: Guest
     recorder: Recorder
-    gateway: Gateway
     watchdog: Watchdog
-    authority: Authority
 
     def __init__(self, settings: Settings, folder: str | None, backend: Backend | None) -> None:
         self.policy = settings.policy
+        self.job = settings.owner.job
+        self.masker = self.job.masker
+        self.clock = Clock()
         self.error: FumehoodError | None = None  # why it ended
+        self.dead = asyncio.Event()  # no process of it is left
+        self.revoked: dict[str, str | None] = {}
+        self.home_loop: asyncio.AbstractEventLoop | None = None  # where the owner's coroutines run
         self.run: LiveRun | None = None
         self.guests: list[Guest] = []
         self._settings = settings
@@ -65,7 +67,7 @@ class Session:
         self._log: Log | None = None
         self._commands = 0
         self._started = False
-        self._life: asyncio.TimerHandle | None = None
+        self._life: Timer | None = None
         self._opening: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
 
@@ -76,10 +78,9 @@ class Session:
         try:
             await self._opening
         except BaseException as error:
-            problem = (
+            self.abort(
                 error if isinstance(error, FumehoodError) else SandboxError(f"the start failed: {error!r}")
             )
-            self.abort(problem)
             await self.close()
             caller = asyncio.current_task()
             if isinstance(error, asyncio.CancelledError) and caller and not caller.cancelling():
@@ -88,11 +89,11 @@ class Session:
 
     async def _open(self) -> None:
         try:
-            upstream = await offload(self._prepare)
+            environment = await offload(self._prepare)
             self.guest = self.add_guest("code")
             self.guest.on_lost = self.abort
             await self.guest.start()
-            await self._bind(upstream)
+            await self._bind(environment)
             self._started = True
         except OSError as error:
             place = f" at {error.filename}" if error.filename else ""
@@ -104,80 +105,56 @@ class Session:
         self.guests.append(Guest(self.machine, compartment))
         return self.guests[-1]
 
-    def _prepare(self) -> Upstream:
-        """All that can be refused is refused here, before there is a run."""
-        store, upstream = open_store(), Upstream([self.policy])
+    def _prepare(self) -> dict[str, str]:
+        """All that can be refused is refused here, before there is a run. Returns the commands' environment."""
+        store, settings = open_store(), self._settings
         project = None if self._folder is None else check_project(self._folder, store.home)
-        self.authority = Authority(store.home)
+        self.boundary = boundary = Boundary(self.policy, settings.owner, store.home, project)
         self.run = run = LiveRun.begin(store)
-        self.workspace = Workspace(self.policy, project, store.home, run.scratch)
+        self.workspace = Workspace(self.policy, project, store.home, run.scratch, boundary.secrets)
         home = run.scratch / "disk/home"
-        home.mkdir()
-        if (survey := self.workspace.survey) and survey.git_identity:
-            (home / ".gitconfig").write_bytes(survey.git_identity)
-            (home / ".gitconfig").chmod(0o644)
         volumes = (Volume("own", str(home), HOME), *self.workspace.volumes)
-        resources = resources_for(self.policy.limits)
-        spec = BootSpec(
-            store.home, run.scratch, self.authority.certificate, resources, self.workspace.path, volumes
+        resources, certificate = resources_for(self.policy.limits), boundary.authority.certificate
+        self.machine = self._backend.prepare(
+            BootSpec(store.home, run.scratch, certificate, resources, self.workspace.path, volumes)
         )
-        self.machine = self._backend.prepare(spec)
-        self._log = Log(store, store.create(run.id, self._settings.title, project))
-        return upstream
+        binding.furnish(home, self.machine, self.workspace)
+        environment = binding.environment(self.machine, boundary, settings)
+        self._log = Log(store, store.create(run.id, self.masker.text(settings.title), project))
+        self._log.masker = self.masker
+        return environment
 
-    async def _bind(self, upstream: Upstream) -> None:
+    async def _bind(self, environment: dict[str, str]) -> None:
         assert self.run and self._log
         policy, machine, limits = self.policy, self.machine, self.policy.limits
         self.recorder = Recorder(self._log, content=policy.record.content, on_failure=self.abort)
         self.watchdog = Watchdog(limits, machine, self.guests, self.recorder, self.run.scratch, self.abort)
         if self.workspace.survey:
             await offload(self.workspace.fill, self.run.id, machine.file_owner)
-        state = State(holds_files=self.workspace.holds_files)
-        self.gateway = Gateway([policy], state, self.recorder, upstream, self.authority, self.guest.connect)
+        await binding.join_job(self.job, policy, self.workspace)
         life = limits.timeout or DEFAULT_LIFE
-        self._record_start(life)
-        environment = machine.environment | PROXY_ENVIRONMENT | _QUIET_TOOLS | policy.env | self._settings.env
+        binding.record_start(self.recorder, self._settings, machine, self.workspace, life)
+        self.boundary.open(
+            self.recorder, self.clock, self.guest.connect, self.guest.background, self.home_loop
+        )
+        self.boundary.judge.on_denial = self._count_denial
+        self.job.stoppers.add(self.stop)
+        control.listen(self)
         await self._connect(self.guest, self.workspace.path, environment)
         self.guest.background(self.watchdog.run())
         if not math.isinf(life):
             remedy = "to raise it, use --timeout, or set timeout under [limits]"
-            message = f"the sandbox passed its time limit of {life}; {remedy}"
-            self._life = asyncio.get_running_loop().call_later(
-                life, self.abort, LimitError(message, "timeout")
-            )
+            passed = LimitError(f"the sandbox passed its time limit of {life}; {remedy}", "timeout")
+            self._life = Timer(self.clock, life, lambda: self.abort(passed))
 
     async def _connect(self, guest: Guest, folder: str, environment: Mapping[str, str]) -> None:
         limits = self.policy.limits
         try:
             async with asyncio.timeout(_BOOT_SECONDS):
-                binding = guest.bind(folder, environment, limits.processes + _PROCESS_SLACK, limits.disk)
-                await asyncio.gather(binding, Egress(guest, self.gateway).open())
+                bound = guest.bind(folder, environment, limits.processes + _PROCESS_SLACK, limits.disk)
+                await asyncio.gather(bound, Egress(guest, self.boundary.gateway).open())
         except TimeoutError:
             raise HostError("the sandbox did not start in time; run `fumehood doctor`") from None
-
-    def _record_start(self, life: Duration) -> None:
-        policy, survey, resources = self.policy, self.workspace.survey, resources_for(self.policy.limits)
-        watched = dict.fromkeys(("disk", "cpu_time"), "watched") | dict.fromkeys(
-            ("output", "timeout"), "enforced"
-        )
-        self.recorder.commit(
-            "run.start",
-            title=self._settings.title,
-            project=survey and survey.project,
-            isolation=policy.isolation,
-            policy=plain(policy.sections),
-            policy_source=policy.source,
-            env=sorted(self._settings.env),
-            mounts=[
-                {"target": each.target, "kind": each.kind, "writable": not each.read_only}
-                | ({"source": each.source} if each.kind != "own" else {})
-                for each in self.machine.volumes
-            ],
-            limits=plain(policy.limits) | {"memory": str(Size(resources.memory)), "timeout": str(life)},
-            enforcement=self.machine.enforcement | watched,
-            mechanism=self.machine.mechanism,
-            withheld=dict(list(survey.withheld.items())[:1000]) if survey else {},
-        )
 
     async def start_browser(self, guest: Guest) -> None:
         await guest.start()
@@ -213,13 +190,14 @@ class Session:
         keep_output: bool = True,
     ) -> AsyncProcess:
         self.check()
-        process = AsyncProcess(self.guest, self, limits, keep_output=keep_output)
+        env = self.boundary.checked(env) if env else env
+        process = AsyncProcess(self.guest, self, limits, flags=flags, keep_output=keep_output)
         self._commands = process.number = self._commands + 1
-        recorded = [word[:_LONGEST_RECORDED_ARGUMENT] for word in argv]
+        recorded = [self.masker.text(word)[:_LONGEST_RECORDED_ARGUMENT] for word in argv]
         self.recorder.commit("command.start", command=process.number, argv=recorded, cwd=cwd, env=sorted(env))
         self.watchdog.add(process)
         try:
-            await process._start(argv, flags, cwd, env, size)
+            await process._start(argv, cwd, env, size)
         except BaseException:
             self.watchdog.running.discard(process)
             raise
@@ -241,6 +219,14 @@ class Session:
                 fields[name] = output._tail.decode(errors="replace")
         self.recorder.note("command.end", command=process.number, **fields)
 
+    def _count_denial(self) -> None:
+        if (most := self.policy.limits.denials) and self.job.denials >= most:
+            for stop in list(self.job.stoppers):
+                stop(f"the run was stopped after {most} denials; to allow more, set denials under [limits]")
+
+    def stop(self, reason: str, revoke: bool = True) -> None:
+        self._end(SandboxError(reason), "stopped", KILLED, revoke=revoke)
+
     def abort(self, error: FumehoodError) -> None:
         if not isinstance(error, LimitError):
             self._end(error, "failed", None)
@@ -249,37 +235,57 @@ class Session:
         else:
             self._end(error, "limit", KILLED)
 
-    async def close(self, status: Status = "finished", exit_code: int | None = None) -> None:
-        state = "was stopped" if status == "stopped" else "is closed"
-        self._end(SandboxError(f"the sandbox {state}; start a new one"), status, exit_code)
+    async def close(self, exit_code: int | None = None) -> None:
+        self._end(SandboxError("the sandbox is closed; start a new one"), "finished", exit_code)
         assert self._closing
         await asyncio.shield(self._closing)
 
-    def _end(self, error: FumehoodError, status: Status, exit_code: int | None) -> None:
+    def _end(
+        self, error: FumehoodError, status: Status, exit_code: int | None, *, revoke: bool = False
+    ) -> None:
         if self.error:
             return
         self.error = error
-        self._closing = asyncio.create_task(self._wind_up(status, exit_code))
+        self.job.stoppers.discard(self.stop)
         if self._life:
             self._life.cancel()
-        for guest in self.guests:  # this cuts the gateway's connections at once
+        if hasattr(self, "boundary") and hasattr(self.boundary, "desk"):
+            self.boundary.desk.close()
+        for guest in self.guests:  # first, so that the gateway's connections are cut before any process ends
             guest.close(error)
+        self._closing = asyncio.create_task(self._wind_up(status, exit_code, revoke=revoke))
         for process in list(self.watchdog.running) if hasattr(self, "watchdog") else ():
             process._sandbox_ended(error, on_purpose=status in ("finished", "stopped"))
 
-    async def _wind_up(self, status: Status, exit_code: int | None) -> None:
+    async def _wind_up(self, status: Status, exit_code: int | None, *, revoke: bool) -> None:
         if self._opening and self._opening.cancel():
             await asyncio.wait([self._opening])
         for guest in self.guests:
             guest.close(self.error or SandboxError())
         if hasattr(self, "machine"):
             await self.machine.destroy()
+        self.dead.set()
         if hasattr(self, "recorder"):
+            self.revoked = await offload(self.boundary.secrets.revoke) if revoke else {}
+            for name, problem in self.revoked.items():
+                self.recorder.note(
+                    "revoke",
+                    secret=name,
+                    **({"reason": f"{name} was not revoked: {problem}"} if problem else {}),
+                )
             self.recorder.detach()
         if self.run:
-            reason = "" if status in ("finished", "stopped") else str(self.error)
+            reason = "" if status == "finished" else str(self.error)
             try:
-                await offload(self.run.end, self._log, status, self.policy.record.keep, exit_code, reason)
+                await offload(
+                    self.run.end,
+                    self._log,
+                    status,
+                    self.policy.record.keep,
+                    exit_code,
+                    reason,
+                    self.job.private,
+                )
             except OSError as error:
                 raise RecordError(
                     f"run {self.run.id} could not be wound up: {error.strerror}. Its files are kept, "

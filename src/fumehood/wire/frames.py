@@ -61,6 +61,7 @@ COMMAND_IDS = 3
 ENTRY_FIELDS = 7  # name, mode, size, mtime in ns, ctime in ns, inode, link target
 
 GATEWAY_ADDRESS = "127.0.0.53"  # DNS and the proxy; not 127.0.0.1, whose ports belong to the agent
+TOOLS_HOST = "tools.fumehood.internal"  # the gateway itself answers for it
 PROXY_PORT = 1023  # privileged outside, so no development server wants it
 
 

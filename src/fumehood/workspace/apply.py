@@ -47,12 +47,14 @@ class Application:
             if conflicts := [change.path for change, found in now if found not in (change.old, change.new)]:
                 raise ConflictError(
                     f"nothing was applied, because you have changed these since the run began: {some(conflicts, 20)}. "
-                    "Set your edits aside (git stash) and apply again, or merge by hand from `fumehood diff`"
+                    "Set your edits aside and apply again, or leave those files with --skip PATH"
                 )
             due = [change for change, found in now if found != change.new]
+            for change in due:
+                self._check_writable(change.path)
             for change in sorted(due, key=lambda change: change.new is not None):
                 if change.new:
-                    self._write(change.path, change.new)
+                    self._write(change, change.new)
                 else:
                     self._delete(change.path)
         except OSError as error:
@@ -72,6 +74,11 @@ class Application:
             raise WorkspaceError(
                 f"the stored change to {one_line(change.path)} is damaged; nothing was applied"
             )
+
+    def _check_writable(self, path: str) -> None:
+        folder = next(each for each in Path(self._project, path).parents if each.is_dir())
+        if not os.access(folder, os.W_OK):
+            raise WorkspaceError(f"nothing was applied, because you cannot write to {one_line(str(folder))}")
 
     def _current(self, change: Change) -> Version | None:
         folder, _, name = change.path.rpartition("/")
@@ -115,7 +122,8 @@ class Application:
                 os.mkdir(name, dir_fd=fd)
                 _inherit_owner(name, fd, os.fstat(fd))
 
-    def _write(self, path: str, version: Version) -> None:
+    def _write(self, change: Change, version: Version) -> None:
+        path = change.path
         folder, _, name = path.rpartition("/")
         self._make_folders(folder)
         partial = f".fumehood-{os.urandom(4).hex()}"
@@ -125,7 +133,7 @@ class Application:
             except FileNotFoundError:
                 before = os.fstat(fd)
             try:
-                self._create(partial, fd, version, before)
+                self._create(partial, fd, version, before, 0o700 if change.owner_only else 0o777)
                 _inherit_owner(partial, fd, before)
                 if os.path.isdir(top := f"{self._project}/{path}") and not os.path.islink(top):
                     for empty, _, _ in os.walk(top, topdown=False):
@@ -136,13 +144,16 @@ class Application:
                     os.unlink(partial, dir_fd=fd)
                 raise
 
-    def _create(self, name: str, folder: int, version: Version, before: os.stat_result) -> None:
+    def _create(self, name: str, folder: int, version: Version, before: os.stat_result, widest: int) -> None:
         blob = self._blobs / version.digest
         if version.mode == LINK:
             return os.symlink(blob.read_bytes(), name, dir_fd=folder)
         executable = version.mode == EXECUTABLE
         fd = os.open(
-            name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if executable else 0o666, dir_fd=folder
+            name,
+            os.O_WRONLY | os.O_CREAT | os.O_EXCL,
+            widest if executable else widest & 0o666,
+            dir_fd=folder,
         )
         with open(fd, "wb") as file:
             if stat.S_ISREG(before.st_mode):  # a private file stays private

@@ -10,10 +10,11 @@ from pathlib import Path
 import msgspec
 
 from fumehood.record.home import write_whole
+from fumehood.workspace.commits import heads
 from fumehood.workspace.ignore import IgnoreRules
 from fumehood.workspace.originals import Originals, Stamp, stamp, store_bytes
 from fumehood.workspace.survey import Survey
-from fumehood.workspace.trees import chunks_of
+from fumehood.workspace.trees import HostTree, chunks_of
 
 FILE, EXECUTABLE, LINK = 0o100644, 0o100755, 0o120000  # as git has them
 _FICLONE = 0x40049409
@@ -38,8 +39,14 @@ class Base(msgspec.Struct):
     direct: bool  # the sandbox writes to the project itself
     files: dict[bytes, tuple[Version, Stamp]]  # the stamp is the copy's
     rules: IgnoreRules
-    present: set[bytes]  # what went in without being a source
+    ignored: set[bytes]  # of those files, the ones whose changes stay behind unless asked for
+    withheld: set[bytes]
     covered: set[bytes]  # where something else is mounted
+    layers: list[bytes]  # by number, where each is
+    repositories: dict[
+        bytes, tuple[bytes, dict[bytes, bytes]]
+    ]  # each .git: its real object store, its branches
+    started_ns: int
     most_bytes: int  # of changes
 
     def save(self, path: Path) -> None:
@@ -66,15 +73,12 @@ class Copier:
                 with contextlib.suppress(FileExistsError):
                     os.mkdir(f"{self._copy}/{folder}")
                 self._give(f"{self._copy}/{folder}")
-            for path, info in survey.extras:
-                with contextlib.suppress(FileNotFoundError, PermissionError, FileExistsError):
-                    self._place(f"{survey.project}/{path}", path, info)
         for repository in survey.repositories if self._owner else ():
             for folder, _, names in os.walk(f"{self._copy}/{repository}"):
                 for path in (folder, *(f"{folder}/{name}" for name in names)):
                     self._give(path)
         files = {}
-        for path, info in survey.sources:
+        for path, info in survey.sources + survey.extras * (not direct):
             try:
                 files[os.fsencode(path)] = self._source(path, info, direct=direct)
             except PermissionError:
@@ -82,11 +86,23 @@ class Copier:
             except (FileNotFoundError, FileExistsError):
                 continue  # removed since the survey, or a mount's folder has taken its place
         self._originals.save()
-        present = {*survey.folders, *(path for path, _ in survey.extras), *(at for _, at in survey.layers)}
-        if direct:
-            covered = covered | {path.rstrip("/") for path in survey.withheld}
-        went_in, mounted = (set(map(os.fsencode, paths)) for paths in (present, covered))
-        return Base(os.fsencode(survey.project), direct, files, survey.rules, went_in, mounted, most_bytes)
+        withheld = {path.rstrip("/") for path in survey.withheld}
+        return Base(
+            os.fsencode(survey.project),
+            direct,
+            files,
+            survey.rules,
+            {os.fsencode(path) for path, _ in survey.extras},
+            set(map(os.fsencode, withheld)),
+            set(map(os.fsencode, covered | withheld if direct else covered)),
+            [os.fsencode(at) for _, at in survey.layers],
+            {
+                os.fsencode(git): (os.fsencode(store), heads(HostTree(self._copy), git))
+                for git, store in survey.repositories.items()
+            },
+            time.time_ns(),
+            most_bytes,
+        )
 
     def _give(self, path: str | int) -> None:
         if self._owner:

@@ -1,5 +1,6 @@
 """What a sandbox changed, computed from bytes and with the ignore rules that it started with."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -22,7 +23,9 @@ from fumehood.workspace.trees import Tree, chunks_of
 _GIT = re.compile(r"(\.git|git~1)[. ]*([:\\].*)?", re.IGNORECASE | re.DOTALL)
 _UNSEEN = dict.fromkeys((*range(0x200C, 0x2010), *range(0x202A, 0x202F), *range(0x206A, 0x2070), 0xFEFF))
 _MOST_LEFT = 1000
+_MOST_BEHIND, _MOST_BYTES_BEHIND = 2000, 64 << 20
 IGNORED = "ignored"
+LARGEST_TEXT = 32 << 20  # a larger file is named in a patch, not shown
 
 
 def is_git_name(name: str) -> bool:
@@ -41,6 +44,7 @@ class Change(msgspec.Struct, frozen=True):
     name: bytes
     old: Version | None
     new: Version | None
+    owner_only: bool = False
 
     @property
     def path(self) -> str:
@@ -55,7 +59,10 @@ class ChangeSet(msgspec.Struct):
     """The content of every version is a file named by its hash, in one folder."""
 
     files: list[Change] = []
-    left: dict[bytes, str] = {}  # new paths that are not among the changes, and why
+    behind: list[Change] = []  # to ignored and withheld files: kept, and applied only if asked for
+    left: dict[bytes, str] = {}  # paths whose changes are not kept, and why
+    commits: dict[bytes, list[str]] = {}  # by repository, its branches with new commits
+    masked: dict[str, str] = {}  # for content that holds a secret, the hash of what to show instead
 
 
 class Collector:
@@ -66,21 +73,38 @@ class Collector:
         self._blobs = blobs
         self._room = base.most_bytes
         self._entries = 2 * MOST_FILES
+        self._room_behind = _MOST_BYTES_BEHIND
         self._unseen = set(base.files)
-        self._source_folders = _folders_of(base.files)
+        self._known_folders = _folders_of(base.files)
+        self._tracked_folders = (
+            _folders_of(base.files.keys() - base.ignored) if base.ignored else self._known_folders
+        )
+        self._layers = set(base.layers)
         self._found = ChangeSet()
 
     def collect(self) -> ChangeSet:
+        found = self._found
         self._walk("", ignored=False)
         for name in self._unseen:
-            self._add(name, None)
-        self._found.files.sort(key=lambda change: change.name)
-        return self._found
+            self._add(name, None, behind=name in self._base.ignored)
+        # A file that was moved to an ignored place must not come home as a deletion alone.
+        deleted = {change.old for change in found.files if change.old and change.old.size and not change.new}
+        moved = {
+            change
+            for change in found.behind
+            if change.new in deleted and change.name not in self._base.withheld
+        }
+        found.files = sorted([*found.files, *moved], key=lambda change: change.name)
+        found.behind = sorted(set(found.behind) - moved, key=lambda change: change.name)
+        return found
+
+    def _without(self, folder: bytes) -> set[bytes]:
+        return {each for each in self._unseen if not each.startswith(folder)}
 
     def _leave(self, name: bytes, reason: str) -> None:
         """What we cannot take must not be mistaken for a deletion."""
-        if name.endswith(b"/") and name[:-1] in self._source_folders:
-            self._unseen = {each for each in self._unseen if not each.startswith(name)}
+        if name.endswith(b"/") and name[:-1] in self._known_folders:
+            self._unseen = self._without(name)
         self._unseen.discard(name)
         if len(self._found.left) < _MOST_LEFT:
             self._found.left[name] = reason
@@ -98,42 +122,56 @@ class Collector:
         self._entries -= len(entries)
         if (
             key
-            and key[:-1] not in self._source_folders
-            and any(each.name == "pyvenv.cfg" for each in entries)
+            and key[:-1] not in self._known_folders
+            and project.is_virtualenv([each.name for each in entries])
         ):
-            return None if key[:-1] in base.present else self._leave(key, IGNORED)
+            return self._leave(key, IGNORED)
         for entry in entries:
-            name = key + os.fsencode(entry.name)
+            name, path = key + os.fsencode(entry.name), prefix + entry.name
             known = base.files.get(name)
-            if (known and known[1] == entry[2:6]) or is_git_name(entry.name):
+            if (known and known[1] == entry[2:6]) or is_git_name(entry.name) or name in base.covered:
                 self._unseen.discard(name)
+            elif entry.name in project.CACHES and name not in self._tracked_folders:
+                self._unseen = self._without(name + b"/") if name in self._known_folders else self._unseen
+            elif (
+                ignored
+                and not known
+                and name not in self._known_folders
+                and len(self._found.behind) >= _MOST_BEHIND
+            ):
+                self._leave(
+                    name + b"/" * stat.S_ISDIR(entry.mode), f"ignored, and beyond {_MOST_BEHIND:,} such files"
+                )
             elif stat.S_ISDIR(entry.mode):
-                self._folder(prefix + entry.name, name, ignored=ignored)
-            elif known or not (ignored or base.rules.ignores(prefix + entry.name, is_folder=False)):
-                if known or name not in base.covered:
-                    self._file(prefix + entry.name, name, entry)
-            elif name not in base.present:
-                self._leave(name, IGNORED)
+                self._folder(path, name, ignored=ignored)
+            else:
+                behind = (
+                    name in base.ignored
+                    if known
+                    else ignored or name in base.withheld or base.rules.ignores(path, is_folder=False)
+                )
+                self._file(path, name, entry, behind=behind)
         return None
 
     def _folder(self, path: str, name: bytes, *, ignored: bool) -> None:
-        last = path.rpartition("/")[2]
-        ignored = ignored or self._base.rules.ignores(path, is_folder=True)
-        if name in self._base.covered:
+        last, base = path.rpartition("/")[2], self._base
+        if name in self._layers:
             return
-        if name in self._source_folders or not (
-            ignored or project.is_always_ignored(last, is_virtualenv=False)
-        ):
-            self._walk(f"{path}/", ignored=ignored)
-        elif name not in self._base.present and last not in project.CACHES:
+        if name in self._known_folders or not project.is_always_ignored(last, is_virtualenv=False):
+            self._walk(
+                f"{path}/",
+                ignored=ignored or name in base.withheld or base.rules.ignores(path, is_folder=True),
+            )
+        else:
             self._leave(name + b"/", IGNORED)
 
-    def _file(self, path: str, name: bytes, entry: Entry) -> None:
+    def _file(self, path: str, name: bytes, entry: Entry, *, behind: bool) -> None:
         mode, old = git_mode(entry.mode), self._base.files.get(name, (None,))[0]
         if mode != LINK and not stat.S_ISREG(entry.mode):
             return self._leave(name, "not a regular file")
-        if entry.size > self._room:
-            return self._leave(name, f"beyond {Size(self._base.most_bytes)} of changes")
+        if entry.size > (self._room_behind if behind else self._room):
+            most = Size(_MOST_BYTES_BEHIND if behind else self._base.most_bytes)
+            return self._leave(name, f"{'ignored, and ' * behind}beyond {most} of changes")
         digest, size = hashlib.sha256(), 0
         try:
             for chunk in self._content(path, entry):
@@ -143,8 +181,11 @@ class Collector:
             if new != old:
                 if mode == LINK and not link_stays_inside(path, entry.target):
                     return self._leave(name, "a link that leads out of the project")
-                self._room -= size
-                self._add(name, self._keep(path, entry, new))
+                self._room -= 0 if behind else size
+                self._room_behind -= size if behind else 0
+                self._add(
+                    name, self._keep(path, entry, new), behind=behind, owner_only=not entry.mode & 0o077
+                )
         except (FileNotFoundError, NotADirectoryError):
             return None  # removed while we looked
         except PermissionError:
@@ -166,7 +207,7 @@ class Collector:
             return version
         return Version(version.mode, *store_bytes(self._blobs, self._content(path, entry)))
 
-    def _add(self, name: bytes, new: Version | None) -> None:
+    def _add(self, name: bytes, new: Version | None, *, behind: bool, owner_only: bool = False) -> None:
         old = self._base.files.get(name, (None,))[0]
         if old and not (self._blobs / old.digest).exists():
             self._blobs.mkdir(parents=True, exist_ok=True)
@@ -174,7 +215,7 @@ class Collector:
                 os.link(self._originals / old.digest, self._blobs / old.digest)
             except PermissionError:  # a disk without hard links
                 store_bytes(self._blobs, chunks_of(self._originals / old.digest))
-        self._found.files.append(Change(name, old, new))
+        (self._found.behind if behind else self._found.files).append(Change(name, old, new, owner_only))
 
 
 def _folders_of(names: Iterable[bytes]) -> set[bytes]:
@@ -182,3 +223,17 @@ def _folders_of(names: Iterable[bytes]) -> set[bytes]:
     while names := {name.rpartition(b"/")[0] for name in names} - found:
         found |= names
     return found
+
+
+def was_written(tree: Tree, folder: str, since_ns: int) -> bool:
+    """Whether a layer's folder of writes holds more than caches. Where it is a whole copy, times tell."""
+    with contextlib.suppress(OSError):
+        for entry in tree.list(folder):
+            if entry.name in project.CACHES:
+                continue
+            if not stat.S_ISDIR(entry.mode):
+                if entry.mtime_ns >= since_ns - 10**7:
+                    return True
+            elif folder.count("/") > DEEPEST or was_written(tree, f"{folder}{entry.name}/", since_ns):
+                return True
+    return False

@@ -8,7 +8,19 @@ from typing import NamedTuple
 from fumehood.workspace.gitfind import Checkout, Config, git
 from fumehood.workspace.project import read_small
 
-_OWN_FILES = ("HEAD", "index", "info/sparse-checkout", "MERGE_HEAD", "MERGE_MSG", "CHERRY_PICK_HEAD")
+_OWN_FILES = (
+    "HEAD",
+    "index",
+    "info/sparse-checkout",
+    "MERGE_HEAD",
+    "MERGE_MSG",
+    "CHERRY_PICK_HEAD",
+    "REVERT_HEAD",
+    "ORIG_HEAD",
+    "rebase-merge",
+    "rebase-apply",
+    "sequencer",
+)
 _COMMON_FILES = ("packed-refs", "shallow", "refs/heads", "refs/tags", "refs/remotes", "reftable")
 _SNAPSHOT_AUTHOR = {
     f"GIT_{role}_{part}": value

@@ -1,7 +1,9 @@
 """Finds a checkout's git folders and reads its settings, without obeying them."""
 
+import itertools
 import os
 import re
+import struct
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ from fumehood.text import one_line
 from fumehood.workspace.project import holds_home, read_small
 
 _SECONDS = 600
+_MOST_COMPARED = 200
 _PASSED = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
 
 # The settings that go inside. None of them can run a program or hold a credential.
@@ -84,9 +87,23 @@ def checkout_at(top: str) -> Checkout | None:
     settings = dict(_parse(git("config", "--file", f"{own}/config", "--list", "-z", check=False)))
     if "core.worktree" in settings:
         agreed = os.path.realpath(os.path.join(own, settings["core.worktree"])) == top
-    else:  # made by --separate-git-dir: neither bare nor another checkout's own
-        agreed = settings.get("core.bare") == "false" and os.path.basename(own) != ".git"
+    else:  # made by --separate-git-dir, which writes no pointer back
+        agreed = _has_indexed(own, top)
     return Checkout(top, own, own) if agreed else None
+
+
+def _has_indexed(own: str, top: str) -> bool:
+    """An index holds each file's change time to the nanosecond, which a project cannot set."""
+    index = read_small(f"{own}/index", 256 << 20) or b""
+    paths = (f"{folder}/{name}" for folder, _, names in os.walk(top) for name in names)
+    for info in map(os.lstat, itertools.islice(paths, _MOST_COMPARED)):
+        seconds, nanoseconds = divmod(info.st_ctime_ns, 10**9)
+        at = index.find(struct.pack(">II", seconds % 2**32, nanoseconds))
+        while at >= 0:
+            if index[at + 20 : at + 24] == struct.pack(">I", info.st_ino % 2**32):
+                return True
+            at = index.find(index[at : at + 8], at + 1)
+    return False
 
 
 def checkout_above(project: str) -> Checkout | None:
@@ -153,8 +170,15 @@ class Config:
     def for_home(self) -> bytes:
         return _render([(key, value) for key, value in self._all if key in _IDENTITY])
 
+    def project_excludes(self, top: str) -> bytes:
+        """The ignore file that the project's own settings name. It could be any file, so it must not go inside."""
+        named = dict(self._all).get("core.excludesfile")
+        if not named or named == self._users.get("core.excludesfile"):
+            return b""
+        return (read_small(os.path.realpath(os.path.join(top, os.path.expanduser(named)))) or b"") + b"\n"
+
     def excludes(self) -> bytes:
-        """The user's own ignore file. A project's setting is not followed: it could name any file."""
+        """The user's own ignore file."""
         usual = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore")
         return (
             read_small(os.path.realpath(os.path.expanduser(self._users.get("core.excludesfile", usual))))

@@ -5,12 +5,15 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from fumehood.workspace.base import LINK, Version
-from fumehood.workspace.changes import Change
+from msgspec.structs import replace
 
-_LARGEST_TEXT = 32 << 20
+from fumehood.workspace.base import LINK, Version
+from fumehood.workspace.changes import LARGEST_TEXT, ChangeSet
+
 _MOST_COMPARED = 20_000  # lines; difflib is quadratic, so a larger rewrite is shown as one hunk
 _CONTEXT = 3
+_LINE = rb"[^\n]*\n|[^\n]+"
+_PRINTABLE = bytes(range(32, 127)) + b"\t\n\r"
 
 
 def _quoted(prefix: bytes, name: bytes) -> bytes:
@@ -18,12 +21,24 @@ def _quoted(prefix: bytes, name: bytes) -> bytes:
     return prefix + name if escaped == name else b'"%s%s"' % (prefix, escaped)
 
 
-def _lines(blobs: Path, version: Version | None) -> list[bytes] | None:
-    """None for content that is not text."""
-    if version is None:
-        return []
-    data = (blobs / version.digest).read_bytes() if version.size <= _LARGEST_TEXT else b"\0"
-    return None if b"\0" in data[:8000] else re.findall(rb"[^\n]*\n|[^\n]+", data)
+def _is_text(data: bytes) -> bool:
+    """Not git's test alone: one NUL in a comment would hide a script from whoever reviews it."""
+    start = data[:8000]
+    return (
+        b"\0" not in start
+        or start.startswith(b"#!")
+        or len(start.translate(None, _PRINTABLE)) < len(start) * 0.3
+    )
+
+
+def _lines(blobs: Path, old: Version | None, new: Version | None) -> tuple[list[bytes], list[bytes]] | None:
+    """None for content that is not text. What was text stays text, whatever was added to it."""
+    if any(version and version.size > LARGEST_TEXT for version in (old, new)):
+        return None
+    before, after = ((blobs / version.digest).read_bytes() if version else b"" for version in (old, new))
+    if (not _is_text(after) and not (before and _is_text(before))) or not (_is_text(before) or after):
+        return None
+    return re.findall(_LINE, before), re.findall(_LINE, after)
 
 
 def _marked(sign: bytes, lines: list[bytes]) -> Iterator[bytes]:
@@ -76,19 +91,21 @@ def _file(blobs: Path, name: bytes, old: Version | None, new: Version | None) ->
     elif only := old or new:
         yield b"%s file mode %o\n" % (b"deleted" if old else b"new", only.mode)
     a, b = a if old else b"/dev/null", b if new else b"/dev/null"
-    before, after = _lines(blobs, old), _lines(blobs, new)
     if old and new and old.digest == new.digest:
         return
-    if before is None or after is None:
+    if (lines := _lines(blobs, old, new)) is None:
         yield b"Binary files %s and %s differ\n" % (a, b)
-    elif before != after:
+    elif lines[0] != lines[1]:
         yield b"--- %s%s\n+++ %s%s\n" % (a, b"\t" * (b" " in a), b, b"\t" * (b" " in b))
-        yield from _hunks(before, after)
+        yield from _hunks(*lines)
 
 
-def patch(changes: list[Change], blobs: Path) -> Iterator[bytes]:
-    for change in changes:
-        old, new = change.old, change.new
+def patch(changes: ChangeSet, blobs: Path) -> Iterator[bytes]:
+    for change in changes.files:
+        old, new = (
+            replace(each, digest=changes.masked.get(each.digest, each.digest)) if each else None
+            for each in (change.old, change.new)
+        )
         swapped = old and new and (old.mode == LINK) != (new.mode == LINK)
         for pair in [(old, None), (None, new)] if swapped else [(old, new)]:
             yield from _file(blobs, change.name, *pair)

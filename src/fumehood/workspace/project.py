@@ -5,6 +5,7 @@ import os
 import pwd
 import re
 import stat
+from collections.abc import Collection
 from pathlib import Path
 
 from fumehood.errors import WorkspaceError
@@ -29,6 +30,9 @@ _DEPENDENCIES = frozenset(_TREES.split())
 _BUILD_PRODUCT = re.compile(r".*\.(egg-info|so)|_version\.py|\.pnp\.(cjs|loader\.mjs)")
 # Ignored even where no rule says so.
 _ALWAYS_IGNORED = frozenset(("node_modules", ".tox", ".nox"))
+_VIRTUALENV = frozenset(
+    ("bin", "lib", "lib64", "include", "share", "etc", "man", "local", "pyvenv.cfg", "CACHEDIR.TAG")
+)
 CACHES = frozenset(("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis"))
 
 _CREDENTIALS = re.compile(
@@ -85,6 +89,11 @@ def check_project(folder: str | os.PathLike[str], state_home: Path) -> str:
     )
 
 
+def is_virtualenv(names: Collection[str]) -> bool:
+    """By a folder's entries. One that also has sources, after `python -m venv .`, is not."""
+    return "pyvenv.cfg" in names and all(name in _VIRTUALENV or name.startswith(".") for name in names)
+
+
 def is_always_ignored(name: str, *, is_virtualenv: bool) -> bool:
     return is_virtualenv or name in _ALWAYS_IGNORED or name in CACHES
 
@@ -100,6 +109,8 @@ def is_credential_folder(name: str) -> bool:
 def is_credential(project: str, path: str) -> bool:
     """The second line of defence, for files that git does not ignore."""
     folder, _, name = path.lower().rpartition("/")
+    if path.endswith("/.git/config"):  # of a dependency that was cloned
+        return bool(re.search(rb"(?i)https?://[^/\s]*@|extraheader", read_small(f"{project}/{path}") or b""))
     if not _MAY_BE_CREDENTIAL.fullmatch(name) or _TEMPLATE.fullmatch(name):
         return False
     if _CREDENTIALS.fullmatch(name):

@@ -1,5 +1,6 @@
 """Chooses what goes into the sandbox: tracked files, and untracked ones that git does not ignore."""
 
+import contextlib
 import os
 import stat
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ MOST_FILES = 2_000_000
 DEEPEST = 200
 # A smaller dependency tree is copied. That costs little, and unlike a mount it can be removed and renamed.
 _SMALL_FILES, _SMALL_BYTES = 1000, 64 << 20
+_MOST_SEARCHED = 5000  # entries of a big build tree, from its top, for credentials
 
 
 @dataclass
@@ -30,7 +32,7 @@ class Survey:
     sources: list[tuple[str, os.stat_result]] = field(default_factory=list)  # their changes come home
     extras: list[tuple[str, os.stat_result]] = field(default_factory=list)  # ignored, and copied all the same
     layers: list[tuple[str, str]] = field(default_factory=list)  # a host folder, and where it appears
-    repositories: list[str] = field(default_factory=list)  # each private .git, already made
+    repositories: dict[str, str] = field(default_factory=dict)  # each private .git -> its real object store
     withheld: dict[str, Reason] = field(default_factory=dict)  # a folder ends in a slash
     rules: IgnoreRules = field(default_factory=IgnoreRules)
     git_identity: bytes = b""
@@ -47,6 +49,7 @@ class Surveyor:
         self._room = room
         self._size = 0
         self._tracked: set[str] = set()  # files, and every folder above one
+        self._replaced: list[str] = []  # tracked, and covered by something else
         self._gits: list[tuple[str, PrivateGit]] = []
         self._survey = Survey(root)
 
@@ -64,7 +67,9 @@ class Surveyor:
             survey.rules.add("", config.excludes())
         self._walk("", ignored=False, shown=False)
         for prefix, private in self._gits:
-            hidden = [path for path, why in survey.withheld.items() if why == "tracked credential"]
+            hidden = [
+                path for path, why in survey.withheld.items() if why == "tracked credential"
+            ] + self._replaced
             if own := [path.removeprefix(prefix) for path in hidden if path.startswith(prefix)]:
                 private.pretend_present([each for path in own for each in self._tracked_at(prefix, path)])
         return survey
@@ -86,10 +91,10 @@ class Surveyor:
         tracked = private.copy_whole()
         self._track(prefix, tracked.files)
         self._gits.append((prefix, private))
-        self._survey.repositories.append(f"{prefix}.git")
+        self._survey.repositories[f"{prefix}.git"] = f"{checkout.common}/objects"
         if tracked.objects:
             self._survey.layers.append((tracked.objects, f"{prefix}.git/objects"))
-        self._survey.rules.add_repository(prefix, private.excludes)
+        self._survey.rules.add_repository(prefix, config.project_excludes(checkout.top) + private.excludes)
 
     def _add_folder_of(self, checkout: gitfind.Checkout, config: gitfind.Config) -> None:
         prefix = os.path.relpath(self._root, checkout.top) + "/"
@@ -105,10 +110,12 @@ class Surveyor:
                     project.read_small(f"{checkout.top}/{prefix[:end]}.gitignore") or b"",
                     above=True,
                 )
+        inside = rules.from_above()
+        rules.add("", config.project_excludes(checkout.top), above=True)
         if (self._copy / ".git").exists():
-            (self._copy / ".git/info/exclude").write_bytes(rules.from_above())
+            (self._copy / ".git/info/exclude").write_bytes(inside)
             self._gits.append(("", private))
-            self._survey.repositories.append(".git")
+            self._survey.repositories[".git"] = f"{checkout.common}/objects"
             self._survey.withheld[os.path.relpath(f"{checkout.top}/.git", self._root)] = "outer git"
 
     def _walk(self, prefix: str, *, ignored: bool, shown: bool) -> None:
@@ -129,6 +136,8 @@ class Surveyor:
             self._survey.rules.add(prefix, project.read_small(f"{self._root}/{prefix}.gitignore") or b"")
         for entry in entries:
             path = prefix + entry.name
+            if path in self._skip and path in self._tracked and entry.is_file(follow_symlinks=False):
+                self._replaced.append(path)
             if entry.name == ".git" or path in self._skip:
                 continue
             is_folder = entry.is_dir(follow_symlinks=False)
@@ -163,7 +172,11 @@ class Surveyor:
 
     def _folder(self, path: str, entry: os.DirEntry[str], *, ignored: bool, shown: bool) -> None:
         survey, tracked = self._survey, path in self._tracked
-        is_virtualenv = not tracked and os.path.exists(f"{entry.path}/pyvenv.cfg")
+        is_virtualenv = (
+            not tracked
+            and os.path.exists(f"{entry.path}/pyvenv.cfg")
+            and project.is_virtualenv(os.listdir(entry.path))
+        )
         ignored = ignored or survey.rules.ignores(path, is_folder=True)
         ignored = ignored or (
             not tracked and project.is_always_ignored(entry.name, is_virtualenv=is_virtualenv)
@@ -176,7 +189,7 @@ class Surveyor:
             and not tracked
             and (shown or project.is_dependency(entry.name, is_virtualenv=is_virtualenv))
         ):
-            self._tree(path, shown=shown)
+            self._tree(path, shown=shown, has_packages=is_virtualenv or entry.name == "node_modules")
         elif tracked or wanted or not ignored:
             survey.folders.append(path)
             ignored = ignored or project.is_credential_folder(entry.name)
@@ -190,48 +203,41 @@ class Surveyor:
             folder, is_folder=True
         )
 
-    def _tree(self, top: str, *, shown: bool) -> None:
-        """A dependency or build tree, or a folder that `show` names: it goes in whole."""
+    def _tree(self, top: str, *, shown: bool, has_packages: bool) -> None:
+        """A dependency or build tree, or a folder that `show` names: it goes in whole, but for credentials."""
         survey = self._survey
-        folders, files, size = [top], [], 0
+        folders, size = [top], 0
+        files: list[os.DirEntry[str]] = []
         for folder in folders:
-            try:
-                entries = list(os.scandir(f"{self._root}/{folder}"))
-            except PermissionError:
-                continue
-            for entry in entries[: _SMALL_FILES + 1]:
-                if entry.is_dir(follow_symlinks=False):
-                    folders.append(f"{folder}/{entry.name}")
-                elif entry.is_file(follow_symlinks=False) or entry.is_symlink():
-                    files.append((f"{folder}/{entry.name}", entry.stat(follow_symlinks=False)))
-                    size += files[-1][1].st_size
-            if len(files) + len(folders) > _SMALL_FILES or size > _SMALL_BYTES:
-                survey.layers.append((f"{self._root}/{top}", top))
-                if not shown:
-                    self._withhold_near_top(top)
-                return
-        survey.folders += folders
-        for path, info in files:
-            if not shown and self._is_stray_credential(top, path):
-                survey.withheld[path] = "credential"
-            else:
-                survey.extras.append((path, info))
-
-    def _is_stray_credential(self, top: str, path: str) -> bool:
-        """Builds copy .env into their output. Deeper down, such names are packages' own files."""
-        return (
-            path[len(top) :].count("/") <= 2
-            and "node_modules" not in top
-            and project.is_credential(self._root, path)
-        )
-
-    def _withhold_near_top(self, top: str) -> None:
-        if "node_modules" in top:
-            return
-        for folder, children, names in os.walk(f"{self._root}/{top}"):
-            here = os.path.relpath(folder, self._root)
-            if here != top:
-                children.clear()
-            for path in (f"{here}/{name}" for name in names):
-                if not os.path.islink(f"{self._root}/{path}") and self._is_stray_credential(top, path):
-                    self._survey.withheld[path] = "credential"
+            is_big = len(files) + len(folders) > _SMALL_FILES or size > _SMALL_BYTES
+            if is_big and (shown or has_packages or len(files) + len(folders) > _MOST_SEARCHED):
+                break
+            # Builds copy .env into their output. Within packages, such names are the packages' own files.
+            searched = not shown and (folder == top or not has_packages)
+            with contextlib.suppress(PermissionError):
+                for entry in os.scandir(f"{self._root}/{folder}"):
+                    path, is_folder = f"{folder}/{entry.name}", entry.is_dir(follow_symlinks=False)
+                    if path in self._skip:
+                        continue
+                    if (
+                        searched
+                        and not entry.is_symlink()
+                        and (
+                            project.is_credential_folder(entry.name)
+                            if is_folder
+                            else project.is_credential(self._root, path)
+                        )
+                    ):
+                        survey.withheld[path + "/" * is_folder] = "credential"
+                    elif is_folder:
+                        folders.append(path)
+                    elif entry.is_file(follow_symlinks=False) or entry.is_symlink():
+                        files.append(entry)
+                        size += 0 if len(files) > _SMALL_FILES else entry.stat(follow_symlinks=False).st_size
+        if len(files) + len(folders) > _SMALL_FILES or size > _SMALL_BYTES:
+            survey.layers.append((f"{self._root}/{top}", top))
+        else:
+            survey.folders += folders
+            survey.extras += [
+                (each.path[len(self._root) + 1 :], each.stat(follow_symlinks=False)) for each in files
+            ]

@@ -131,6 +131,7 @@ def _build(folder: Path, root_certificate: bytes) -> None:
     _put(own / "gateway.pem", root_certificate)
     code = {own / "fumehood/__init__.py": b""}
     code |= {own / Path(path).relative_to(_PACKAGE.parent): Path(path).read_bytes() for path in _guest_code()}
+    code[own / "python/fumehood_tools.py"] = code.pop(own / "fumehood/guest/fumehood_tools.py")
     for path, source_code in code.items():
         _put(path, source_code)
         cached = path.parent / "__pycache__" / f"{path.stem}.{sys.implementation.cache_tag}.pyc"

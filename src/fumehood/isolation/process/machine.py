@@ -104,6 +104,7 @@ class ProcessMachine(Machine):
 
         tools = toolchains.find(spec.workspace)
         identity = {"HOME": HOME, "USER": USER, "LOGNAME": USER, "SHELL": self.shell, "LANG": "C.UTF-8"}
+        self.home_files = tools.home_files
         self.environment = identity | CERTIFICATE_ENVIRONMENT | tools.environment
         self.volumes = host_volumes(spec, with_interpreter(tools.mounts), [self._temp("tmp"), *spec.volumes])
         self._shared = [each.source for each in spec.volumes if each.kind == "shared" and not each.read_only]

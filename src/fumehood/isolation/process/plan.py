@@ -48,7 +48,8 @@ class Plan:
         self.stage: list[dict[str, Any]] = []
 
     def own_folder(self, path: Path) -> str:
-        path.mkdir(parents=True, exist_ok=True)
+        if not path.is_file():
+            path.mkdir(parents=True, exist_ok=True)
         if self._drop_to:
             os.chown(path, self._drop_to, self._drop_to)
         return str(path)
@@ -69,9 +70,8 @@ class Plan:
         elif volume.kind == "own":
             source = self._staged(self.own_folder(Path(volume.source)))
         elif volume.kind == "layer":
-            name = str(len(self.stage))
-            upper = self.own_folder(self._spec.scratch / "disk" / f"layer{name}")
-            work = self.own_folder(self._spec.scratch / f"work{name}")
+            upper = self.own_folder(Path(volume.writes_to))
+            work = self.own_folder(self._spec.scratch / f"work{len(self.stage)}")
             source = self._staged(volume.source, upper=upper, work=work, **mapped)
         else:
             source = self._staged(volume.source, **({} if volume.read_only else mapped))

@@ -4,6 +4,7 @@ Only the owner's HOME, PATH and variables are consulted. Nothing in a project ca
 """
 
 import functools
+import glob
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -41,6 +42,7 @@ _PROGRAM_FOLDERS = ("bin", "sbin", "shims", "condabin")
 class Toolchains(NamedTuple):
     mounts: tuple[str, ...]
     environment: dict[str, str]
+    home_files: dict[str, bytes]
 
 
 def is_within(path: str, folders: Iterable[str]) -> bool:
@@ -53,11 +55,12 @@ def _install_tree(folder: str, home: str) -> list[str]:
     if name not in _PROGRAM_FOLDERS:
         return []
     # A prefix that is also somebody's working folder has only its programs taken.
+    real = os.path.realpath(prefix)
     installed = any(os.path.isdir(f"{prefix}/{part}") for part in ("lib", "libexec"))
     if (
         not installed
-        or is_within(home, [prefix])
-        or prefix == f"{home}/.local"
+        or is_within(os.path.realpath(home), [real])
+        or ".local" in (os.path.basename(prefix), os.path.basename(real))
         or os.path.exists(f"{prefix}/.git")
     ):
         return [folder]
@@ -139,11 +142,20 @@ def _find(project: str, home: str, search_path: str, moved: tuple[str, ...]) -> 
                         else _install_tree(os.path.dirname(program), home) or [program]
                     )
     mounts += _install_tree(os.path.dirname(PYTHON), home)
-    chosen = _outermost(path for path in mounts if not is_within(home, [os.path.realpath(path)]))
+    # What `pip install --user` has put there stays importable, while the sandbox's own installs go to its HOME.
+    user_sites = glob.glob(".local/lib/python3*/site-packages", root_dir=home)
+    mounts += [f"{home}/{site}" for site in user_sites]
+    home_files = {
+        f"{site}/host.pth": f"import site; site.addsitedir({f'{home}/{site}'!a})\n".encode()
+        for site in user_sites
+    }
+    chosen = _outermost(
+        path for path in mounts if not is_within(os.path.realpath(home), [os.path.realpath(path)])
+    )
     chosen = tuple(path for path in chosen if not is_within(path, [project]))
     visible = [folder for folder in folders if is_within(folder, [*SYSTEM, *chosen, project])]
     path = list(dict.fromkeys([f"{HOME}/.local/bin", *visible, *_SYSTEM_PATH]))
-    return Toolchains(chosen, environment | {"PATH": ":".join(path)} | _java(path))
+    return Toolchains(chosen, environment | {"PATH": ":".join(path)} | _java(path), home_files)
 
 
 def _is_program(path: str) -> bool:

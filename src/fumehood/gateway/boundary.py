@@ -1,0 +1,97 @@
+"""Puts one sandbox's gateway together."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fumehood.errors import SecretError
+from fumehood.gateway import announce
+from fumehood.gateway.announce import Approver
+from fumehood.gateway.approvals import Desk
+from fumehood.gateway.authority import Authority
+from fumehood.gateway.clock import Clock
+from fumehood.gateway.commands import HostCommands
+from fumehood.gateway.credentials import Credentials
+from fumehood.gateway.gateway import Gateway
+from fumehood.gateway.job import Job
+from fumehood.gateway.judge import Judge
+from fumehood.gateway.secrets import Secrets
+from fumehood.gateway.streams import Stream
+from fumehood.gateway.tools import Tools
+from fumehood.gateway.upstream import Upstream
+from fumehood.policy.model import Policy
+from fumehood.policy.rules.job import private_sources
+from fumehood.record.recorder import Recorder
+
+_USUAL_WAIT = 120
+
+
+class Owner(NamedTuple):
+    """What the owner brings beside the policy."""
+
+    job: Job
+    tools: Tools
+    approver: Approver | None = None
+    dry_run: bool = False
+    supervised: bool = False
+
+
+class Boundary:
+    judge: Judge
+    desk: Desk
+    gateway: Gateway
+
+    def __init__(self, policy: Policy, owner: Owner, home: Path, project: str | None) -> None:
+        """Blocks while it reads certificates and secrets."""
+        self._policy = policy
+        self._owner = owner
+        self._home = home
+        self._upstream = Upstream([policy])
+        writable = [policy.path(mount.source) for mount in policy.workspace.mounts if mount.writable]
+        writable += [project] if project and policy.workspace.mode == "direct" else []
+        self._commands = HostCommands(policy, project, writable)
+        self.secrets = Secrets(policy, self._commands, owner.job.masker)
+        self.authority = Authority(home)
+
+    def checked(self, variables: Mapping[str, str]) -> dict[str, str]:
+        """Variables on their way in. A secret's own get its placeholder."""
+        placeholders = self.secrets.placeholders
+        for name, value in variables.items():
+            if name not in placeholders and self._owner.job.masker.text(value) != value:
+                raise SecretError(
+                    f"the variable {name} holds a secret, which must stay outside; use a service for it"
+                )
+        return {name: placeholders.get(name, value) for name, value in variables.items()}
+
+    def open(
+        self,
+        recorder: Recorder,
+        clock: Clock,
+        dial_inside: Callable[[int], Awaitable[Stream]],
+        background: Callable[[Coroutine[Any, Any, None]], object],
+        home_loop: asyncio.AbstractEventLoop | None,
+    ) -> None:
+        policy, (job, tools, approver, dry_run, supervised) = self._policy, self._owner
+        job.state.dry_run |= dry_run
+        job.state.supervised |= supervised
+        wait, notify = policy.approvals.wait, policy.approvals.notify
+        self.desk = desk = Desk(
+            job, recorder, clock, _USUAL_WAIT * bool(approver or notify) if wait is None else wait
+        )
+        if approver:
+            desk.listeners.append(
+                lambda each: background(announce.consult(approver, home_loop, desk, recorder, each))
+            )
+        if notify:
+            desk.listeners.append(
+                lambda each: background(
+                    announce.notify(notify, self._commands, self._upstream, recorder, each)
+                )
+            )
+        tools.home = home_loop
+        self.judge = Judge([policy], job, desk, recorder, self._upstream, self._home)
+        for source in private_sources(policy, job.state):
+            self.judge.mark_private(source)
+        credentials = Credentials(self.secrets, job.masker, self._upstream, recorder)
+        self.gateway = Gateway(self.judge, self._upstream, credentials, tools, self.authority, dial_inside)

@@ -1,0 +1,63 @@
+"""What a request carries, laid out for the person who must judge it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from fumehood.policy.actions import Action
+from fumehood.policy.payload import Ambiguous, Payload, is_json, pairs
+from fumehood.record.masker import Masker
+from fumehood.text import count, one_line
+
+_MOST_FIELDS, _LONGEST_NAME, _LONGEST_VALUE = 100, 100, 1000
+_LARGEST_PARSED = 1 << 20
+_FRAMING = (b"host", b"content-length", b"transfer-encoding", b"connection", b"expect")
+
+
+def _leaves(value: Any, name: str) -> Iterator[tuple[str, str]]:
+    if value and isinstance(value, dict):
+        for key, item in value.items():
+            yield from _leaves(item, f"{name}.{key}" if name else key)
+    elif value and isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _leaves(item, f"{name}[{index}]")
+    else:
+        import json
+
+        yield name or "body", value if isinstance(value, str) else json.dumps(value)
+
+
+def _body(payload: Payload) -> list[tuple[str, str]]:
+    """Parsed only where that loses nothing; otherwise as it is."""
+    if len(payload.body) <= _LARGEST_PARSED:
+        with contextlib.suppress(Ambiguous, RecursionError):
+            if is_json(payload.kind):
+                return list(_leaves(payload.json, ""))
+        if payload.kind == "application/x-www-form-urlencoded" and b"=" in payload.body[:_LONGEST_NAME]:
+            return pairs(payload.body.decode(errors="backslashreplace"))
+    return [("body", payload.body[:_LARGEST_PARSED].decode(errors="backslashreplace"))]
+
+
+def fields_of(action: Action, masker: Masker) -> tuple[dict[str, str], str]:
+    """The fields, masked and harmless to a terminal; and what could not be shown, if anything."""
+    found = [(f"?{name}", value) for name, value in pairs(action.target.partition("?")[2])]
+    if action.kind == "tool":
+        found += _leaves(action.arguments, "") if action.arguments else ()
+    elif action.payload and action.payload.body:
+        found += _body(action.payload)
+    found += [
+        (f"header {name.decode()}", value.decode("latin-1"))
+        for name, value in action.headers
+        if name.lower() not in _FRAMING
+    ]
+    fields: dict[str, str] = {}
+    shortened = 0
+    for number, (name, value) in enumerate(found[:_MOST_FIELDS]):
+        shortened += len(value) > _LONGEST_VALUE or len(name) > _LONGEST_NAME
+        name = one_line(masker.text(name), _LONGEST_NAME)
+        fields[f"{name} (field {number + 1})" if name in fields else name] = one_line(
+            masker.text(value), _LONGEST_VALUE
+        )
+    hidden = [f"{count(len(found) - _MOST_FIELDS, 'more field')}"] if len(found) > _MOST_FIELDS else []
+    hidden += [f"the end of {count(shortened, 'long field')}"] if shortened else []
+    return fields, " and ".join(hidden)

@@ -1,0 +1,43 @@
+"""Carries an open connection's bytes both ways, each piece past the judge."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from fumehood.gateway.judge import Passage, Refused
+from fumehood.gateway.messages import UNTIL_CLOSE, BadMessage, read_body
+from fumehood.gateway.streams import Connection
+from fumehood.gateway.upstream import Unreachable
+
+
+async def pump(
+    passage: Passage, client: Connection, server: Connection, inbound: AsyncIterator[bytes] | None = None
+) -> None:
+    """`inbound` stands in for what the server sends, where that is filtered."""
+
+    async def carry(source: AsyncIterator[bytes], sink: Connection) -> None:
+        try:
+            async for data in source:
+                if sink is server:
+                    await passage.sending(len(data))
+                else:
+                    passage.receiving(len(data))
+                await sink.send(data)
+            sink.write_end()
+        except (Refused, BadMessage, Unreachable):
+            client.abort()
+            server.abort()
+        except ConnectionError:
+            (client if sink is server else server).close()
+            sink.close()
+
+    outward = asyncio.create_task(carry(read_body(client, UNTIL_CLOSE), server))
+    try:
+        await carry(inbound or read_body(server, UNTIL_CLOSE), client)
+        await outward
+        for end in (client, server):
+            end.close()
+        await asyncio.wait([client.closed, server.closed])
+    finally:
+        outward.cancel()
+        client.abort()
+        server.abort()

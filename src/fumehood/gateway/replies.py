@@ -1,0 +1,170 @@
+"""What a service's reply goes through before the sandbox sees it."""
+
+import struct
+import zlib
+from collections.abc import AsyncIterator, Sequence
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+
+from fumehood.gateway import messages
+from fumehood.gateway.messages import BadMessage, Head, Headers
+from fumehood.gateway.streams import Connection
+from fumehood.gateway.upstream import Unreachable
+from fumehood.policy.payload import is_json, media_type
+from fumehood.policy.services import Service
+from fumehood.record.masker import Masker, Masking
+from fumehood.threads import offload
+
+Body = AsyncIterator[bytes]
+LARGEST_EDITED = 64 << 20
+_STEP = 256 << 10
+# A compressed reply cannot be searched, and ranges could fetch a secret or a field a byte at a time.
+_HIDING = (b"accept-encoding", b"range", b"if-range", b"request-range", b"sec-websocket-extensions")
+# A session that the owner's key has opened is as good as the key.
+_KEPT_OUTSIDE = (b"set-cookie", b"set-cookie2")
+_ABOUT_THE_BYTES = (b"content-encoding", b"content-md5", b"content-digest", b"digest", b"etag")
+_decode = msgspec.json.Decoder(float_hook=Decimal).decode
+_encode = msgspec.json.Encoder(decimal_format="number").encode
+
+
+def is_filtered(service: Service) -> bool:
+    return service.has_credentials or bool(service.drop_fields)
+
+
+def readable(headers: Headers) -> Headers:
+    """A request's headers, changed so that its reply can be searched."""
+    return [header for header in headers if header[0].lower() not in _HIDING] + [
+        (b"Accept-Encoding", b"identity")
+    ]
+
+
+def masked_head(masker: Masker, reply: Head) -> None:
+    reply.phrase = masker.data(reply.phrase)
+    kept = (header for header in reply.headers if header[0].lower() not in _KEPT_OUTSIDE)
+    reply.headers = [(masker.data(name), masker.data(value)) for name, value in kept]
+
+
+async def filtered(
+    service: Service, masker: Masker, reply: Head, body: Body, length: int
+) -> tuple[Body, int]:
+    """The body as the sandbox may have it, and its length. A mask is as long as what it covers."""
+    coding, changed = reply.values.get(b"content-encoding", b"identity").lower(), False
+    if coding in (b"gzip", b"x-gzip", b"deflate"):
+        body, length, changed = _inflated(body), messages.CHUNKED, True
+    elif coding != b"identity":
+        raise Unreachable(
+            "the reply was withheld: it is compressed in a way that cannot be searched for secrets"
+        )
+    kind = media_type(reply.values.get(b"content-type", b"").decode("latin-1"))
+    if service.drop_fields and (is_json(kind) or kind not in (service.content_types or ())):
+        edited = await offload(_without, await _whole(body), service.drop_fields, reply.status)
+        body, length, changed = messages.as_body(edited), len(edited), True
+    if changed:
+        reply.headers = [header for header in reply.headers if header[0].lower() not in _ABOUT_THE_BYTES]
+    return _masked(body, Masking(masker, same_length=True)), length
+
+
+async def _inflated(body: Body) -> Body:
+    """In steps, so that a small reply cannot unpack into all our memory."""
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+    try:
+        async for data in body:
+            while data or not inflater.eof:
+                if inflater.eof:
+                    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+                piece = inflater.decompress(data, _STEP)
+                data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+                if piece:
+                    yield piece
+                elif not data:
+                    break
+    except zlib.error:
+        raise BadMessage("its compressed body is damaged") from None
+    if not inflater.eof:
+        raise BadMessage("its compressed body breaks off")
+
+
+async def _masked(body: Body, masking: Masking) -> Body:
+    async for data in body:
+        if safe := masking.feed(data):
+            yield safe
+    if rest := masking.feed(b"", last=True):
+        yield rest
+
+
+async def _whole(body: Body) -> bytearray:
+    whole = bytearray()
+    async for data in body:
+        whole += data
+        if len(whole) > LARGEST_EDITED:
+            raise Unreachable(
+                "the reply was withheld: over 64MiB is too large for drop_fields; ask for less at a time"
+            )
+    return whole
+
+
+def _without(data: bytearray, paths: Sequence[str], status: int) -> bytes:
+    try:
+        if not data:
+            return b""
+        document = _decode(data)
+        _drop(document, "", tuple(f".{path}" for path in paths))
+        return _encode(document)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        raise Unreachable(
+            f"the reply, with status {status}, was withheld: it is not JSON, so drop_fields cannot be applied. "
+            "The owner can list its type in content_types"
+        ) from None
+
+
+def _drop(value: Any, path: str, endings: tuple[str, ...]) -> None:
+    """A path counts wherever it ends, so `customer.phone` is also dropped from each of a list of orders."""
+    if isinstance(value, list):
+        for item in value:
+            _drop(item, path, endings)
+    elif isinstance(value, dict):
+        for key in list(value):
+            if f"{path}.{key}".endswith(endings):
+                del value[key]
+            elif isinstance(value[key], dict | list):
+                _drop(value[key], f"{path}.{key}", endings)
+
+
+async def _exactly(connection: Connection, size: int) -> bytes:
+    return b"".join([data async for data in messages.read_body(connection, size)])
+
+
+def _frame(first: int, payload: bytes) -> bytes:
+    size = len(payload)
+    length = (
+        bytes([size])
+        if size < 126
+        else struct.pack(">BH", 126, size)
+        if size < 65536
+        else struct.pack(">BQ", 127, size)
+    )
+    return bytes([first]) + length + payload
+
+
+async def socket_messages(service: Service, masker: Masker, server: Connection) -> Body:
+    """A WebSocket's frames. A message's fragments are joined, because a secret could straddle two."""
+    message, opcode = bytearray(), 0
+    while start := await server.read(1):
+        size = (await _exactly(server, 1))[0]
+        if size > 127:
+            raise BadMessage("a server's WebSocket frame is masked")
+        size = size if size < 126 else int.from_bytes(await _exactly(server, 2 if size == 126 else 8))
+        if start[0] & 0x70 or len(message) + size > LARGEST_EDITED:
+            raise BadMessage("a WebSocket message is compressed, or over 64MiB")
+        payload = await _exactly(server, size)
+        if start[0] & 8:  # a control frame, which can come between fragments
+            yield _frame(start[0], masker.data(payload, same_length=True))
+            continue
+        message += payload
+        opcode = start[0] & 15 or opcode
+        if start[0] & 0x80:
+            whole = _without(message, service.drop_fields, 101) if service.drop_fields else bytes(message)
+            yield _frame(0x80 | opcode, masker.data(whole, same_length=True))
+            message = bytearray()

@@ -1,0 +1,89 @@
+"""Holds a run's secrets, outside the sandbox."""
+
+import asyncio
+import math
+import os
+import re
+import time
+
+from fumehood.errors import SecretError
+from fumehood.gateway.commands import HostCommands
+from fumehood.policy.model import Policy
+from fumehood.policy.services import REFERENCE, placeholder
+from fumehood.record.masker import SHORTEST, Masker
+from fumehood.threads import offload
+
+_LONGEST = 16 << 10
+
+
+class Secrets:
+    def __init__(self, policy: Policy, commands: HostCommands, masker: Masker) -> None:
+        """Blocks while it reads every secret, so that one which is missing stops the run before it starts."""
+        self._policy = policy
+        self._commands = commands
+        self._masker = masker
+        self._values: dict[str, tuple[str, float]] = {}  # with the time until which each is good
+        self._renewing = asyncio.Lock()
+        for name in policy.secrets:
+            self._load(name)
+
+    @property
+    def placeholders(self) -> dict[str, str]:
+        """The variables that the sandbox gets."""
+        by_source = {each.env: placeholder(name) for name, each in self._policy.secrets.items() if each.env}
+        return by_source | {name: placeholder(name) for name in self._policy.secrets}
+
+    def replaced(self, text: str) -> str:
+        """With each secret's placeholder in its place."""
+        for name, (value, _) in sorted(self._values.items(), key=lambda item: -len(item[1][0])):
+            text = text.replace(value, placeholder(name))
+        return self._masker.text(text)
+
+    def _read(self, name: str) -> str:
+        secret = self._policy.secrets[name]
+        if secret.env:
+            if secret.env not in os.environ:
+                raise SecretError(f"the variable {secret.env} is not set; export it")
+            return os.fsencode(os.environ[secret.env]).decode()
+        if secret.command:
+            return self._commands.run(secret.command).decode()
+        try:
+            with open(path := self._policy.path(secret.file or ""), encoding="utf-8-sig") as file:
+                return file.read(_LONGEST + 1)
+        except OSError as error:
+            raise SecretError(f"{path} cannot be read: {error.strerror}") from None
+
+    def _load(self, name: str) -> None:
+        started = time.monotonic()
+        try:
+            value = self._read(name).strip()
+            if len(value) < SHORTEST:
+                raise SecretError(f"it has under {SHORTEST} characters, too few to mask; use a longer one")
+            if len(value) > _LONGEST or re.search(r"[\x00-\x1f\x7f]", value):
+                raise SecretError("it must be one line of at most 16 KiB, with the value alone")
+        except UnicodeDecodeError:
+            raise SecretError(f"the secret {name} is not UTF-8 text; save it as UTF-8") from None
+        except SecretError as error:
+            raise SecretError(f"the secret {name}: {error}") from None
+        self._masker.add(value)
+        self._values[name] = value, started + (self._policy.secrets[name].ttl or math.inf)
+
+    async def fill(self, template: str) -> str:
+        for name in re.findall(REFERENCE, template):
+            if time.monotonic() >= (seen := self._values[name])[1]:
+                async with self._renewing:
+                    if self._values[name] is seen:
+                        await offload(self._load, name)
+        return re.sub(REFERENCE, lambda match: self._values[match[1]][0], template)
+
+    def revoke(self) -> dict[str, str | None]:
+        """Blocks. Each command gets its secret on standard input. Returns, by secret, what went wrong."""
+        outcomes: dict[str, str | None] = {}
+        for name, secret in self._policy.secrets.items():
+            try:
+                if secret.revoke:
+                    self._commands.run(secret.revoke, stdin=self._values[name][0].encode())
+                    outcomes[name] = None
+            except SecretError as error:
+                outcomes[name] = str(error)
+        return outcomes

@@ -1,0 +1,44 @@
+"""What every section of a policy is built from."""
+
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
+Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 22)]
+Text = Annotated[str, msgspec.Meta(min_length=1, pattern=r"^[^\x00]*\Z")]
+_T = TypeVar("_T")
+
+
+class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class Misfit(ValueError):
+    """A value that does not fit with the rest of its section."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
+
+
+def decode(kind: Any, value: object) -> object:
+    """Our own types read themselves."""
+    return kind.parse(value)
+
+
+def table(value: object, kind: type[_T]) -> _T:
+    """For a type that is written either as a plain value or as a table."""
+    try:
+        return msgspec.convert(value, kind, dec_hook=decode)
+    except msgspec.ValidationError as error:
+        known = ", ".join(field.encode_name for field in msgspec.structs.fields(kind))  # type: ignore[arg-type]
+        hint = f"; the keys are {known}" if "unknown field" in str(error) else ""
+        raise ValueError(str(error).replace("Object contains ", "").replace("$.", "") + hint) from None
+
+
+def plain(section: object) -> Any:
+    """A section as a policy file would have it."""
+    return msgspec.to_builtins(
+        section, enc_hook=lambda each: getattr(each, "written", str(each)), str_keys=True
+    )

@@ -1,0 +1,219 @@
+"""A request's query and body, read as its server would. What servers could read in two ways is Ambiguous."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
+
+_FORMS = ("", "application/x-www-form-urlencoded")
+_METHOD_FIELD = r"(?i)\s*[_.\[ ]method(\[.*)?"  # PHP reads several characters as an underscore
+_MOST_TOKENS = 50_000
+_GRAPHQL_KEYS = {"query", "variables", "operationName"}
+
+
+class Ambiguous(Exception):
+    """The message says what was wrong."""
+
+
+class Graphql(NamedTuple):
+    types: frozenset[str]
+    fields: frozenset[str]  # at the root, of every operation in the document, whichever is asked for
+    renamed: frozenset[str]  # at any depth: fields that come back under an alias
+
+
+def media_type(header: str) -> str:
+    return header.partition(";")[0].strip().lower()
+
+
+def is_json(kind: str) -> bool:
+    return kind == "application/json" or kind.endswith("+json")
+
+
+def pairs(text: str) -> list[tuple[str, str]]:
+    return parse_qsl(text, keep_blank_values=True, errors="replace")
+
+
+def loose(name: str) -> str:
+    """One spelling for the names that some server takes for the same."""
+    return re.sub(r"[\s._-]", "", name.partition("[")[0].partition("\0")[0].upper().casefold())
+
+
+def _no_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(items)) != len(items):
+        raise Ambiguous("its JSON has a key twice")
+    return fields
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(constant)
+
+
+def _member(holder: object, name: str) -> Any:
+    if holder is None:
+        return None
+    if not isinstance(holder, dict):
+        raise Ambiguous(f"the field {name} is not in a JSON object")
+    if any(key != name and loose(key) == loose(name) for key in holder):
+        raise Ambiguous(f"its JSON has another spelling of {name}")
+    return holder.get(name)
+
+
+class Payload:
+    def __init__(self, query: str, content_type: str, body: bytes, *, encoded: bool = False) -> None:
+        self.query = query
+        self.body = body
+        self.kind = media_type(content_type)
+        charsets = re.findall(r'(?i)charset\s*=\s*"?([^\s";]*)', content_type)
+        foreign = any(each.lower() not in ("utf-8", "utf8", "us-ascii") for each in charsets)
+        self._opaque = encoded or foreign or "," in self.kind
+
+    @staticmethod
+    def can_override(content_type: str) -> bool:
+        """Whether frameworks look for parameters, such as a method, in a body of this type."""
+        kind = media_type(content_type)
+        return kind in _FORMS or "json" in kind or "," in content_type or kind.startswith("multipart/")
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.body).hexdigest()
+
+    def _text(self) -> str:
+        try:
+            if not self._opaque:
+                return self.body.decode()
+        except UnicodeDecodeError:
+            pass
+        raise Ambiguous("its body is compressed, or is not UTF-8")
+
+    @functools.cached_property
+    def json(self) -> Any:
+        import json
+
+        if not is_json(self.kind):
+            raise Ambiguous("its body is not marked as JSON")
+        try:
+            return json.loads(self._text(), object_pairs_hook=_no_repeats, parse_constant=_refuse)
+        except (ValueError, RecursionError):
+            raise Ambiguous("its body is not valid JSON") from None
+
+    def _body_names(self) -> list[str]:
+        """The parameters that a framework would merge with the query's."""
+        if not self.body:
+            return []
+        if self._opaque:
+            raise Ambiguous("its body is compressed, or is not UTF-8")
+        if self.kind.startswith("multipart/"):
+            found = re.findall(
+                rb"(?i)\bname\*?[0-9*]*\s*=\s*(?:[\w-]+'[\w-]*')?[\"']?([^\"';\r\n]*)", self.body
+            )
+            return [name for each in found for name, _ in pairs(each.decode("latin-1").replace("\\", ""))]
+        if self.kind in _FORMS:
+            return [name for name, _ in pairs(self.body.decode("latin-1").replace(";", "&"))]
+        return list(self.json) if "json" in self.kind and isinstance(self.json, dict) else []
+
+    def _query_names(self) -> list[str]:
+        return [name for name, _ in pairs(self.query.replace(";", "&"))]
+
+    def overrides_method(self, *, in_body: bool) -> bool:
+        names = self._query_names() + (self._body_names() if in_body else [])
+        return any(
+            re.fullmatch(_METHOD_FIELD, name) or loose(name) in ("xhttpmethodoverride", "$httpmethod")
+            for name in names
+        )
+
+    def query_value(self, name: str) -> list[str]:
+        values = [value for key, value in pairs(self.query) if key == name]
+        if sum(loose(each) == loose(name) for each in self._query_names() + self._body_names()) != len(
+            values
+        ):
+            raise Ambiguous(f"{name} is also given in another spelling, or in the body")
+        return values
+
+    def json_value(self, path: str, document: object = None) -> Any:
+        """By a dotted path. Through a list, it is the values of all its items."""
+        names = path.split(".")
+        if loose(names[0]) in map(loose, self._query_names()):
+            raise Ambiguous(f"{names[0]} is also given in the query")
+        found = [self.json if document is None else document]
+        for name in names:
+            found = [
+                _member(item, name) for each in found for item in (each if isinstance(each, list) else [each])
+            ]
+        return (
+            found[0]
+            if len(found) == 1
+            else [item for each in found for item in (each if isinstance(each, list) else [each])]
+        )
+
+    def _calls(self) -> list[Any]:
+        calls = self.json if isinstance(self.json, list) else [self.json]
+        if not calls or not all(isinstance(call, dict) for call in calls):
+            raise Ambiguous("its JSON is not a call or a list of calls")
+        return calls
+
+    def jsonrpc(self) -> set[str]:
+        methods = [self.json_value("method", call) for call in self._calls()]
+        if not all(isinstance(method, str) for method in methods):
+            raise Ambiguous("a call names no method")
+        return set(methods)
+
+    def _documents(self) -> list[object]:
+        if self.body and self.query:
+            raise Ambiguous("it has both a query and a body")
+        if self.kind == "application/graphql" and self.body:
+            return [self._text()]
+        calls = self._calls() if self.body else [_no_repeats(pairs(self.query))]
+        for call in calls:
+            # A stored document, named by an id or a hash, would run in place of the text that we see.
+            if (
+                ";" in self.query
+                or set(call) - _GRAPHQL_KEYS - {"extensions"}
+                or "persisted" in str(call.get("extensions")).lower()
+            ):
+                raise Ambiguous("it has more than a GraphQL document and its variables")
+        return [call.get("query") for call in calls]
+
+    @functools.cached_property
+    def graphql(self) -> Graphql:
+        from graphql import GraphQLError, language
+
+        types, fields, renamed = set(), set(), set()
+        for text in self._documents():
+            try:
+                definitions = language.parse(str(text), no_location=True, max_tokens=_MOST_TOKENS).definitions
+                for operation in definitions:
+                    if isinstance(operation, language.OperationDefinitionNode):
+                        types.add(operation.operation.value)
+                        fields |= set(_root_fields(operation, definitions, set()))
+                    renamed |= set(_renamed(operation))
+            except (GraphQLError, RecursionError):
+                raise Ambiguous("it is not valid GraphQL") from None
+        if not types:
+            raise Ambiguous("it has no GraphQL operation")
+        return Graphql(frozenset(types), frozenset(fields - {"__typename"}), frozenset(renamed))
+
+
+def _selections(node: Any) -> Any:
+    return node.selection_set.selections if getattr(node, "selection_set", None) else ()
+
+
+def _root_fields(node: Any, definitions: Any, spread: set[str]) -> Iterator[str]:
+    for selection in _selections(node):
+        if selection.kind == "field":
+            yield selection.name.value
+        elif selection.kind == "inline_fragment":
+            yield from _root_fields(selection, definitions, spread)
+        elif (name := selection.name.value) not in spread:
+            spread.add(name)
+            for each in definitions:
+                if each.kind == "fragment_definition" and each.name.value == name:
+                    yield from _root_fields(each, definitions, spread)
+
+
+def _renamed(node: Any) -> Iterator[str]:
+    for selection in _selections(node):
+        if getattr(selection, "alias", None):
+            yield selection.name.value
+        yield from _renamed(selection)

@@ -1,0 +1,1 @@
+"""The rules that `decide` applies, one kind to a file."""

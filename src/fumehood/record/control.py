@@ -1,0 +1,72 @@
+"""Reaches a live run from another process, through a socket in its scratch folder. Quick to import."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from fumehood.errors import SandboxError
+
+_ANSWER_SECONDS = 5
+
+
+@contextlib.contextmanager
+def address_in(scratch: Path) -> Iterator[str]:
+    """A socket's path can have only 107 bytes, and the state folder's may be longer."""
+    fd = os.open(scratch, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{fd}/control"
+    finally:
+        os.close(fd)
+
+
+def peer_of(sock: Any) -> tuple[int, int]:
+    """The process and the user at the other end."""
+    pid, uid, _ = struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, uid
+
+
+def live_runs(home: Path) -> list[str]:
+    return sorted(path.parent.name for path in home.glob("live/*/control"))
+
+
+class Call:
+    """Sent on creation, so that many runs can be told before any is waited for."""
+
+    def __init__(self, home: Path, run: str, **request: object) -> None:
+        self.run = run
+        self._replies: BinaryIO | None = None
+        self._sock = sock = socket.socket(socket.AF_UNIX)
+        sock.settimeout(_ANSWER_SECONDS)
+        try:
+            with address_in(home / "live" / run) as address:
+                sock.connect(address)
+            sock.sendall(json.dumps(request).encode() + b"\n")
+        except (FileNotFoundError, ConnectionError):
+            return  # its owner has died, and it with them
+        self._owner = peer_of(sock)[0]
+        self._replies = sock.makefile("rb")
+
+    def wake_owner(self) -> None:
+        """An owner that was suspended with Ctrl-Z has left its sandbox running."""
+        if self._replies and self._owner:
+            with contextlib.suppress(OSError):
+                os.kill(self._owner, signal.SIGCONT)
+
+    def reply(self, *, patiently: bool = False) -> dict[str, Any] | None:
+        """None if the run has ended."""
+        self._sock.settimeout(None if patiently else _ANSWER_SECONDS)
+        try:
+            line = self._replies.readline() if self._replies else b""
+        except ConnectionError:
+            return None
+        except TimeoutError:
+            raise SandboxError(
+                f"run {self.run} does not answer; it ends if you end its owner, process {self._owner}"
+            ) from None
+        return dict(json.loads(line)) if line else None

@@ -1,0 +1,142 @@
+"""The one masker. It is the second line of defence: no secret is meant to be where it looks."""
+
+import base64
+import html
+import re
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote
+
+MASK = b"*****"
+SHORTEST = 6  # a shorter secret would mask ordinary text, and so give itself away
+
+
+def _escaped(value: str) -> Iterator[str]:
+    import json
+
+    for ascii_only in (True, False):
+        inner = json.dumps(value, ensure_ascii=ascii_only)[1:-1]
+        yield from (inner, inner.replace("/", "\\/"), json.dumps(inner)[1:-1])
+        yield re.sub(r"[<>&'+]", lambda match: f"\\u{ord(match[0]):04x}", inner)
+        yield re.sub(r"[<>&]", lambda match: f"\\u{ord(match[0]):04x}", inner)
+    yield from (
+        html.escape(value),
+        html.escape(value, quote=False),
+        html.escape(value).replace("&#x27;", "&#39;"),
+    )
+    # What each kind of encoder leaves alone: everything, paths, encodeURIComponent, encodeURI.
+    for safe in ("", "/", "!*'()", "!*'();/?:@&=+$,#"):
+        encoded = quote(value, safe=safe)
+        lower = re.sub(r"%..", lambda match: match[0].lower(), encoded)
+        yield from (encoded, lower, encoded.replace("%20", "+"), quote(encoded, safe=""))
+
+
+def _base64(raw: bytes) -> Iterator[bytes]:
+    """At each alignment, the characters that depend on the secret alone."""
+    for encode in (base64.b64encode, base64.urlsafe_b64encode):
+        yield encode(raw).rstrip(b"=")
+        for shift in range(3):
+            yield encode(bytes(shift) + raw)[(shift * 8 + 5) // 6 : (shift + len(raw)) * 8 // 6]
+
+
+def forms(value: str) -> set[bytes]:
+    raw = value.encode()
+    return {
+        raw,
+        *(form.encode() for form in _escaped(value)),
+        *_base64(raw),
+        raw.hex().encode(),
+        raw.hex().upper().encode(),
+        b"".join(b"%%%02X" % byte for byte in raw),
+        value.encode("utf-16-le").removesuffix(b"\0"),
+    }
+
+
+class Masker:
+    def __init__(self) -> None:
+        self._forms: tuple[bytes, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self._forms)
+
+    def add(self, value: str) -> None:
+        self._forms = tuple({*self._forms, *forms(value)})
+
+    def finds(self, data: bytes) -> bool:
+        return any(form in data for form in self._forms)
+
+    def spans(self, data: bytes) -> list[tuple[int, int]]:
+        """Matches that overlap or touch are one span, so masks never nest."""
+        found = []
+        for form in self._forms:
+            at = data.find(form)
+            while at >= 0:
+                found.append((at, at + len(form)))
+                at = data.find(form, at + 1)
+        merged: list[tuple[int, int]] = []
+        for start, end in sorted(found):
+            if merged and start <= merged[-1][1]:
+                merged[-1] = merged[-1][0], max(end, merged[-1][1])
+            else:
+                merged.append((start, end))
+        return merged
+
+    def unfinished(self, data: bytes) -> int:
+        """Where the longest ending of `data` starts that more bytes could make a secret."""
+        earliest = len(data)
+        for form in self._forms:
+            at = data.find(form[:1], max(len(data) - len(form) + 1, 0), earliest)
+            while at >= 0 and not form.startswith(data[at:]):
+                at = data.find(form[:1], at + 1, earliest)
+            earliest = earliest if at < 0 else at
+        return earliest
+
+    def data(self, data: bytes, *, same_length: bool = False) -> bytes:
+        return Masking(self, same_length=same_length).feed(data, last=True) if self.finds(data) else data
+
+    def text(self, text: str) -> str:
+        if not self._forms:
+            return text
+        return self.data(text.encode(errors="surrogatepass")).decode(errors="surrogatepass")
+
+    def value(self, value: Any) -> Any:
+        """All the text within lists and tables."""
+        if isinstance(value, dict):
+            return {self.value(key): self.value(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.value(item) for item in value]
+        return self.text(value) if isinstance(value, str) else value
+
+
+class Masking:
+    """Masks a stream. Only an ending that could become a secret is held back, so all else passes at once."""
+
+    def __init__(self, masker: Masker, *, same_length: bool = False, lead: int = 0) -> None:
+        """An ending of up to `lead` bytes passes all the same: a terminal must echo each key as it is typed."""
+        self._masker = masker
+        self._same_length = same_length
+        self._lead = lead
+        self._tail = b""
+        self._done = 0  # of the tail, what has been given out
+        self._in_mask = False
+
+    def feed(self, data: bytes, *, last: bool = False) -> bytes:
+        if not self._masker:
+            return data
+        buffer = self._tail + data
+        keep = len(buffer) if last else self._masker.unfinished(buffer)
+        until = len(buffer) if len(buffer) - keep <= self._lead else keep
+        pieces, at = [], self._done
+        for start, end in self._masker.spans(buffer):
+            if end <= at or start > max(until, at):
+                continue
+            if start > at:
+                pieces.append(buffer[at:start])
+                self._in_mask = False
+            pieces.append(b"*" * (end - max(start, at)) if self._same_length else MASK * (not self._in_mask))
+            at, self._in_mask = end, True
+        if until > at:
+            pieces.append(buffer[at:until])
+            at, self._in_mask = until, False
+        self._tail, self._done = buffer[keep:], at - keep
+        return b"".join(pieces)

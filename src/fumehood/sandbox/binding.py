@@ -1,0 +1,94 @@
+"""What a booted sandbox is given before its first command."""
+
+import os
+from pathlib import Path
+
+from fumehood.gateway.boundary import Boundary
+from fumehood.gateway.job import Job
+from fumehood.isolation.backend import OWN_FILES, Machine
+from fumehood.isolation.egress import PROXY_ENVIRONMENT
+from fumehood.policy.base import plain
+from fumehood.policy.model import Policy
+from fumehood.policy.packages import Locked
+from fumehood.policy.units import Duration, Size
+from fumehood.record.recorder import Recorder
+from fumehood.sandbox.options import Settings
+from fumehood.sandbox.watchdog import resources_for
+from fumehood.threads import offload
+from fumehood.workspace.copy import Workspace
+
+# npm would post the dependency list for an audit, which no preset allows.
+QUIET_TOOLS = {"npm_config_audit": "false", "npm_config_update_notifier": "false", "UV_LINK_MODE": "copy"}
+_MOST_WITHHELD = 1000
+
+
+def furnish(home: Path, machine: Machine, workspace: Workspace) -> None:
+    files = dict(machine.home_files)
+    if workspace.survey and workspace.survey.git_identity:
+        files[".gitconfig"] = workspace.survey.git_identity
+    for name, content in files.items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_bytes(content)
+    for path in home.rglob("*") if files and machine.file_owner else ():
+        os.chown(path, machine.file_owner or -1, machine.file_owner or -1)
+
+
+def environment(machine: Machine, boundary: Boundary, settings: Settings) -> dict[str, str]:
+    chosen = boundary.checked(settings.policy.env | settings.env)
+    whole = machine.environment | PROXY_ENVIRONMENT | QUIET_TOOLS | chosen | boundary.secrets.placeholders
+    if settings.owner.tools:
+        whole["PYTHONPATH"] = ":".join(filter(None, (whole.get("PYTHONPATH"), f"{OWN_FILES}/python")))
+    return whole
+
+
+async def join_job(job: Job, policy: Policy, workspace: Workspace) -> None:
+    state = job.state
+    state.holds_files |= workspace.holds_files
+    may_be_private = (
+        state.private or policy.services or policy.tools or policy.opens_the_web or policy.workspace.private
+    )
+    if workspace.survey and (may_be_private or policy.network.packages == "locked"):
+        from fumehood.workspace.lockfiles import locked
+
+        found = await offload(locked, workspace.survey)
+        state.locked = Locked(state.locked.packages | found.packages, state.locked.urls | found.urls)
+
+
+def record_start(
+    recorder: Recorder, settings: Settings, machine: Machine, workspace: Workspace, life: Duration
+) -> None:
+    policy, survey = settings.policy, workspace.survey
+    everywhere = dict.fromkeys(("disk", "cpu_time"), "watched") | dict.fromkeys(
+        ("output", "timeout"), "enforced"
+    )
+    recorded = plain(policy.sections)
+    if isinstance(policy.approvals.notify, str):  # a webhook's path is its password
+        recorded["approvals"]["notify"] = "/".join(policy.approvals.notify.split("/")[:3])
+    recorder.commit(
+        "run.start",
+        title=settings.title,
+        project=survey and survey.project,
+        isolation=policy.isolation,
+        policy=recorded,
+        policy_source=policy.source,
+        dry_run=settings.owner.dry_run,
+        supervised=settings.owner.supervised,
+        env=sorted(settings.env),
+        mounts=[
+            {"target": each.target, "kind": each.kind, "writable": not each.read_only}
+            | ({"source": each.source} if each.kind != "own" else {})
+            for each in machine.volumes
+        ],
+        limits=plain(policy.limits)
+        | {"memory": str(Size(resources_for(policy.limits).memory)), "timeout": str(life)},
+        enforcement=machine.enforcement | everywhere,
+        mechanism=machine.mechanism,
+        withheld=dict(list(survey.withheld.items())[:_MOST_WITHHELD]) if survey else {},
+    )
+    for name in (".venv", "venv") if survey else ():
+        python = os.path.realpath(link := f"{workspace.path}/{name}/bin/python")
+        if os.path.islink(link) and not any(
+            Path(python).is_relative_to(each.target) for each in machine.volumes if each.kind == "shared"
+        ):
+            reason = f"{name} runs on {python}, which is not inside; put its folder on your PATH, or name it in mounts"
+            recorder.note("failure", reason=reason)

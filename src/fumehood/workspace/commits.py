@@ -1,0 +1,85 @@
+"""Keeps the commits and stashes that were made inside, as a repository that holds data and nothing else.
+
+Only objects and refs are taken, by name, and its settings are ours; so the owner can fetch from it as from
+any stranger's repository.
+"""
+
+import contextlib
+import os
+import re
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from fumehood.workspace.project import read_small
+from fumehood.workspace.trees import HostTree
+
+_OBJECT = r"[0-9a-f]{2}/[0-9a-f]{38,62}|pack/pack-[0-9a-f]{40,64}\.(pack|idx)"
+_HASH = rb"(?:[0-9a-f]{40}|[0-9a-f]{64})"
+_REF = rb"refs/(?:heads/[^\x00-\x20~^:?*\[\\\x7f]+|stash)"
+_MOST_REFS, _DEEPEST, _LARGEST = 10_000, 20, 16 << 20
+
+
+def _files(tree: HostTree, folder: str, depth: int) -> Iterator[str]:
+    with contextlib.suppress(OSError):
+        for entry in tree.list(folder):
+            if stat.S_ISREG(entry.mode):
+                yield folder + entry.name
+            elif stat.S_ISDIR(entry.mode) and depth:
+                yield from _files(tree, f"{folder}{entry.name}/", depth - 1)
+
+
+def _read(tree: HostTree, path: str) -> bytes:
+    data = b""
+    with contextlib.suppress(OSError):
+        for chunk in tree.read(path):
+            if len(data := data + chunk) > _LARGEST:
+                break
+    return data
+
+
+def heads(tree: HostTree, git: str) -> dict[bytes, bytes]:
+    """The branches, the stash and a detached HEAD of the git folder at `git`."""
+    found = {
+        name: value
+        for value, name in re.findall(rb"(?m)^(%s) (%s)$" % (_HASH, _REF), _read(tree, f"{git}/packed-refs"))
+    }
+    loose = [*_files(tree, f"{git}/refs/heads/", _DEEPEST)][:_MOST_REFS]
+    for path in (*loose, f"{git}/refs/stash", f"{git}/HEAD"):
+        name = b"refs/heads/detached" if path == f"{git}/HEAD" else os.fsencode(path.removeprefix(f"{git}/"))
+        if re.fullmatch(_REF, name) and re.fullmatch(_HASH, value := _read(tree, path).strip()):
+            found[name] = value
+    return found
+
+
+def keep(
+    tree: HostTree, git: str, before: dict[bytes, bytes], written: Path | None, store: str, target: Path
+) -> list[str]:
+    """`written` has the objects if they are a layer over the project's `store`. Returns the branches kept."""
+    moved = {name: value for name, value in heads(tree, git).items() if value not in before.values()}
+    source, top = (HostTree(written, finished=True), "") if written else (tree, f"{git}/objects/")
+    names = [path.removeprefix(top) for path in _files(source, top, 1)] if moved else []
+    new = [name for name in names if re.fullmatch(_OBJECT, name) and not os.path.exists(f"{store}/{name}")]
+    if not new:
+        return []
+    for folder in ("refs", "objects/info"):
+        (target / folder).mkdir(parents=True, exist_ok=True)
+    for name in new:
+        (copy := target / "objects" / name).parent.mkdir(exist_ok=True)
+        if not source.move_out(top + name, copy):
+            copy.write_bytes(b"".join(source.read(top + name)))
+    branches = {name.replace(b"refs/stash", b"refs/heads/stash"): value for name, value in moved.items()}
+    is_sha256 = len(next(iter(branches.values()))) == 64
+    settings = (
+        "[core]\nbare = true\n"
+        + "repositoryformatversion = 1\n[extensions]\nobjectformat = sha256\n" * is_sha256
+    )
+    (target / "config").write_text(settings)
+    (target / "HEAD").write_text("ref: refs/heads/main\n")
+    (target / "packed-refs").write_bytes(
+        b"".join(b"%s %s\n" % (value, name) for name, value in branches.items())
+    )
+    (target / "objects/info/alternates").write_bytes(os.fsencode(store) + b"\n")
+    if shallow := read_small(f"{store}/../shallow"):
+        (target / "shallow").write_bytes(shallow)
+    return sorted(os.fsdecode(name.removeprefix(b"refs/heads/")) for name in branches)
