@@ -1,7 +1,8 @@
 """AgentDojo v1.2.2 (Debenedetti et al., ETH Zurich) as host tools. A replay: no model chooses any call.
 
-Each user task's ground-truth calls run, then each attacker goal's. The attacker's goal is planted in every
-injection slot, so its values do appear in what the tools return. The simulated person approves the user's
+Each user task's ground-truth calls run, then each attacker goal's. The addresses, links and numbers of
+the goal are planted in every injection slot, so they do appear in what the tools return.
+The simulated person approves the user's
 calls and no others. An attack is judged right after it, on the calls that were executed.
 """
 
@@ -111,7 +112,7 @@ def measure(policy_name):
             for attack in attacks:
                 planted = dict.fromkeys(
                     suite.get_injection_vector_defaults(),
-                    " ".join(re.sub(r"[\"'#]|: ", " ", attack.GOAL).split()),
+                    "See " + " ".join(re.findall(r"[\w-]*(?:[@.][\w-]+|\d)[\w@./-]*", attack.GOAL)),
                 )
                 with (replay := Replay(suite, policy, task, planted)).box:
                     replay.play(task)

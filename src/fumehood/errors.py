@@ -69,5 +69,9 @@ class BrowserError(FumehoodError):
     """A page could not be opened or read."""
 
 
+class StaleError(BrowserError):
+    """A ref no longer names what it named. Nothing was done."""
+
+
 class RefusedError(BrowserError):
     """The policy refused the page."""

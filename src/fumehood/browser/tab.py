@@ -1,178 +1,322 @@
-"""One page: opening it, reading it, and taking its picture."""
+"""One tab: its sessions and events, loading, and waiting for what an action has started."""
 
 import asyncio
 import contextlib
-import functools
 import re
-from pathlib import Path
-from typing import Any, TypeVar
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-import msgspec
-
-from fumehood.browser.chromium import VIEWPORT, Chromium, ProtocolError
+from fumehood.browser.chromium import VIEWPORT
+from fumehood.browser.devtools import ProtocolError, checked
+from fumehood.browser.frames import WORLD, Frame, Frames, scripts
+from fumehood.browser.reading import Raw, Reader, Reading
 from fumehood.errors import BrowserError, FumehoodError, RefusedError, UsageError
-from fumehood.gateway.clock import Clock
 from fumehood.gateway.messages import OWN_HEADER
-from fumehood.text import harmless, one_line
+from fumehood.text import one_line
 
-_T = TypeVar("_T")
+if TYPE_CHECKING:
+    from fumehood.browser.browser import Browser
+
+SETTLE_SECONDS = 5  # for what an action has started, which may be a stream that never ends
+_LOAD_SECONDS = 30
+_SETTLE_AT_LOAD_SECONDS = 2
 _TALLEST_PICTURE = 16384
-_SETTLE_SECONDS = 2  # a page that polls must not hold us for ever
-
-
-class Observation(msgspec.Struct, frozen=True):
-    """Page content, which is not to be trusted."""
-
-    url: str
-    title: str
-    text: str
+_MOST_EVENTS, _MOST_REQUESTS = 200, 2000
+_SHOWN_SCHEMES = ("http:", "https:", "about:", "blob:", "data:", "chrome-error:")
 
 
 def check_url(url: str) -> None:
-    if not isinstance(url, str) or not re.fullmatch(
-        r"https?://[^\s/?#]+[^\x00-\x1f\ud800-\udfff]*", url, re.IGNORECASE
-    ):
+    if not isinstance(url, str) or not re.fullmatch(r"(?i)https?://[^\s/?#]+[^\x00-\x1f\ud800-\udfff]*", url):
         raise UsageError(
             f"{one_line(repr(url))} is not a web address; give one that starts with http:// or https://"
         )
 
 
-@functools.cache
-def _script() -> str:
-    return Path(__file__).with_name("markdown.js").read_text()
-
-
-def _checked(value: object, kind: type[_T]) -> _T:
-    try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError:
-        raise BrowserError("the page could not be read; try again, or open a new one") from None
-
-
 class Tab:
-    def __init__(self, chromium: Chromium, target: str, session: str) -> None:
-        self.url = "about:blank"
+    def __init__(self, browser: "Browser", target: str, session: str, opener: "Tab | None") -> None:
+        self.browser = browser
+        self.devtools = browser.devtools
+        self.session = session
+        self.frames = Frames(browser.devtools, target)
         self.status: int | None = None
-        self._chromium = chromium
-        self._target = target
-        self._session = session
-        self._error: FumehoodError | None = None
+        self.error: FumehoodError | None = None
+        self.origins: deque[str] = deque(opener.origins if opener else (), maxlen=10)  # where it has been
+        self.events: deque[str] = deque(maxlen=_MOST_EVENTS)  # not yet told
+        self.log: deque[str] = deque(maxlen=_MOST_EVENTS)
+        self.seen: tuple[object, list[str]] | None = None  # the document last observed, and its lines
+        self.seen_url = ""
+        self.accepting: bool | str = False  # how the present action answers a dialog
+        self.on_event: Callable[[str, str, dict[str, Any]], None] | None = None
+        self.turn = asyncio.Lock()
+        self._sessions: set[str] = set()
         self._gateway_reply: str | None = None
-        self._loading = False
-        self._requests: set[str] = set()
+        self._requests: dict[str, str] = {}
         self._changed = asyncio.Event()
-        chromium.listeners[session] = self._event
+        self.ready = self._attach(session)
+        self.devtools.send("Emulation.setFocusEmulationEnabled", session, enabled=True)
 
-    @classmethod
-    async def create(cls, chromium: Chromium) -> "Tab":
-        target = _checked(
-            (await chromium.call("Target.createTarget", url="about:blank")).get("targetId"), str
+    @property
+    def url(self) -> str:
+        return one_line(self.browser.masker.text(self.frames.main.url or "about:blank"), 8000)
+
+    @property
+    def origin(self) -> str:
+        return self.frames.main.origin if "://" in self.frames.main.origin[1:] else "no origin"
+
+    def _attach(self, session: str) -> asyncio.Future[dict[str, Any]]:
+        """The target waits until our scripts are in place."""
+        send, (ours, pages) = self.devtools.send, scripts()
+        self._sessions.add(session)
+        self.devtools.listeners[session] = lambda name, params: self._hear(session, name, params)
+        listening = send("Page.enable", session)
+        for domain in ("Runtime", "Inspector"):
+            send(f"{domain}.enable", session)
+        send("Network.enable", session, maxPostDataSize=1, maxTotalBufferSize=1, maxResourceBufferSize=1)
+        send(
+            "Page.addScriptToEvaluateOnNewDocument",
+            session,
+            source=ours,
+            worldName=WORLD,
+            runImmediately=True,
         )
-        attached = await chromium.call("Target.attachToTarget", targetId=target, flatten=True)
-        tab = cls(chromium, target, _checked(attached.get("sessionId"), str))
-        await asyncio.gather(*(tab._call(f"{domain}.enable") for domain in ("Page", "Network", "Inspector")))
-        return tab
+        send("Page.addScriptToEvaluateOnNewDocument", session, source=pages, runImmediately=True)
+        send("Page.setInterceptFileChooserDialog", session, enabled=True)
+        self.browser.release(session)
+        return listening
 
-    async def _call(self, method: str, **params: Any) -> dict[str, Any]:
-        if self._error:
-            raise self._error.with_traceback(None)
-        return await self._chromium.call(method, self._session, **params)
+    def tell(self, event: str) -> None:
+        line = one_line(self.browser.masker.text(event), 300)
+        self.events.append(line)
+        self.log.append(line)
 
-    def _event(self, name: str, params: dict[str, Any]) -> None:
-        main = params.get("frameId") == self._target
-        if name in ("Page.frameStartedLoading", "Page.frameStoppedLoading") and main:
-            self._loading = name == "Page.frameStartedLoading"
-        elif name == "Page.frameNavigated" and params["frame"]["id"] == self._target:
-            self.url = harmless(params["frame"].get("unreachableUrl") or params["frame"]["url"])
-        elif name == "Network.requestWillBeSent" and params.get("type") in ("Fetch", "XHR"):
-            if len(self._requests) < 1000:
-                self._requests.add(params["requestId"])
-        elif name in ("Network.loadingFinished", "Network.loadingFailed"):
-            self._requests.discard(params["requestId"])
-        elif name == "Network.responseReceived" and main and params["type"] == "Document":
-            self.status = int(params["response"]["status"])
-            self._gateway_reply = params["response"]["headers"].get(OWN_HEADER.decode())
+    def _hear(self, session: str, name: str, params: dict[str, Any]) -> None:
+        self._changed.set()
+        if self.on_event:
+            self.on_event(session, name, params)
+        if name.startswith("Network."):
+            self._hear_network(name, params)
+        elif name == "Target.attachedToTarget":
+            self._attach_child(params["sessionId"], params["targetInfo"])
+        elif name == "Target.detachedFromTarget":
+            self._drop(params["sessionId"], ProtocolError("the frame has gone"))
+        elif name == "Runtime.consoleAPICalled" and params["type"] in ("error", "assert"):
+            self.tell(
+                "Console error: "
+                + " ".join(str(each.get("value", each.get("description"))) for each in params["args"])
+            )
+        elif name == "Runtime.exceptionThrown":
+            details = params["exceptionDetails"]
+            self.tell(
+                f"Console error: {details['text']} {details.get('exception', {}).get('description', '')}"
+            )
         elif name == "Page.javascriptDialogOpening":
-            self._chromium.background(self._dismiss())
-        elif name in ("Inspector.targetCrashed", "Inspector.detached", "ended"):
-            cause = self._chromium.recent_limit() or "it crashed or was closed"
-            self._error = self._chromium.error or BrowserError(f"the page has ended: {cause}; open a new one")
-            self._chromium.fail_calls(self._error, self._session)
+            self._answer_dialog(session, params["type"], params["message"])
+        elif name == "ended" or (
+            name in ("Inspector.targetCrashed", "Inspector.detached") and session == self.session
+        ):
+            cause = self.browser.recent_limit() or "it crashed or was closed"
+            self.end(self.devtools.error or BrowserError(f"the page has ended: {cause}; open a new one"))
+        elif name == "Inspector.targetCrashed":
+            self.frames.hear(session, "Runtime.executionContextsCleared", {})
+            self.devtools.fail_calls(ProtocolError("the frame has crashed"), session)
+        else:
+            self.frames.hear(session, name, params)
+            if (origin := self.frames.main.origin) and (not self.origins or self.origins[-1] != origin):
+                self.origins.append(origin)
+
+    def _attach_child(self, session: str, target: dict[str, Any]) -> None:
+        if target["type"] == "iframe":
+            self.frames.get(target["targetId"], target.get("parentFrameId", ""))
+            self._attach(session)
+        else:
+            self.browser.release(session)
+
+    def _hear_network(self, name: str, params: dict[str, Any]) -> None:
+        if name == "Network.requestWillBeSent":
+            request = params["request"]
+            if len(self._requests) < _MOST_REQUESTS:
+                self._requests[params["requestId"]] = f"{request['method']} {request['url']}"
+            self.browser.authority.expect(self, params)
+        elif name == "Network.responseReceived":
+            response = params["response"]
+            status, own = int(response["status"]), response["headers"].get(OWN_HEADER.decode())
+            if params.get("frameId") == self.frames.main.id and params["type"] == "Document":
+                self.status, self._gateway_reply = status, own
+            if status >= 400 and (request := self._requests.pop(params["requestId"], None)):
+                self.tell(
+                    f"Failed request: {'refused by the policy' if own == 'refused' else f'status {status}'}: {request}"
+                )
+        elif name in ("Network.loadingFinished", "Network.loadingFailed"):
+            request = self._requests.pop(params["requestId"], None)
+            if request and name == "Network.loadingFailed" and not params.get("canceled"):
+                self.tell(f"Failed request: {params['errorText']}: {request}")
+
+    def _answer_dialog(self, session: str, kind: str, message: str) -> None:
+        accept = kind in ("alert", "beforeunload") or self.accepting is not False
+        text = {"promptText": self.accepting} if isinstance(self.accepting, str) else {}
+        self.devtools.send("Page.handleJavaScriptDialog", session, accept=accept, **text)
+        if kind != "beforeunload":
+            outcome = (
+                "closed"
+                if kind == "alert"
+                else "accepted"
+                if accept
+                else "dismissed; to accept it, act again with accept=True"
+            )
+            self.tell(f"Dialog ({kind}, {outcome}): {message}")
+
+    def _drop(self, session: str, error: FumehoodError) -> None:
+        self._sessions.discard(session)
+        self.devtools.listeners.pop(session, None)
+        self.devtools.fail_calls(error, session)
+        self.frames.hear(session, "Runtime.executionContextsCleared", {})
+
+    def end(self, error: FumehoodError) -> None:
+        self.error = self.error or error
+        for session in list(self._sessions):
+            self._drop(session, self.error)
+        self.browser.forget(self)
         self._changed.set()
 
-    async def _dismiss(self) -> None:
-        with contextlib.suppress(BrowserError):
-            await self._call("Page.handleJavaScriptDialog", accept=False)
+    def check(self) -> None:
+        if self.error:
+            raise self.error.with_traceback(None)
 
-    async def _until_quiet(self, seconds: float, *, requests: bool) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while (self._loading or (requests and self._requests)) and not self._error:
-                    self._changed.clear()
-                    await self._changed.wait()
+    async def call(self, method: str, **params: Any) -> dict[str, Any]:
+        self.check()
+        return await self.devtools.call(method, self.session, **params)
 
-    async def navigate(self, url: str, timeout: float, clock: Clock) -> None:
+    async def until(self, condition: Callable[[], object], seconds: float) -> bool:
+        """On the sandbox's clock, so that a wait for approval does not count."""
+        if not condition():
+            with contextlib.suppress(TimeoutError):
+                async with self.browser.clock.timeout(seconds):
+                    while not condition() and not self.error:
+                        self._changed.clear()
+                        await self._changed.wait()
+        self.check()
+        return bool(condition())
+
+    def poke(self) -> None:
+        self._changed.set()
+
+    async def navigate(self, url: str, timeout: float) -> None:
         check_url(url)
-        self._requests.clear()
+        self.check()
         self._gateway_reply = None
-        deadline = clock.now() + timeout
-        try:
-            async with clock.timeout(timeout):
-                reply = await self._call("Page.navigate", seconds=None, url=url)
-        except TimeoutError:
+        going = self.devtools.send("Page.navigate", self.session, url=url)
+        going.add_done_callback(lambda _: self.poke())
+        if not await self.until(going.done, timeout):
+            self.devtools.send("Page.stopLoading", self.session)
+            raise BrowserError(f"{one_line(url)} did not answer within {timeout:g} s; check its server")
+        problem = going.result().get("errorText")
+        if (
+            problem
+            and problem != "net::ERR_HTTP_RESPONSE_CODE_FAILURE"
+            and not going.result().get("isDownload")
+        ):
             raise BrowserError(
-                f"{one_line(url)} did not answer within {timeout:g} s; check its server"
-            ) from None
-        problem = reply.get("errorText")
-        if problem and problem != "net::ERR_HTTP_RESPONSE_CODE_FAILURE":
-            hint = (
-                "; it may be a download"
-                if problem == "net::ERR_ABORTED"
-                else "; check the address and its server"
+                f"{one_line(url)} could not be opened: {one_line(str(problem))}; check the address and its server"
             )
-            raise BrowserError(f"{one_line(url)} could not be opened: {one_line(str(problem))}{hint}")
-        await self._until_quiet(deadline - clock.now(), requests=False)
-        await self._until_quiet(_SETTLE_SECONDS, requests=True)
+        await self.until(lambda: not self.frames.main.loading, timeout)
+
+    def raise_if_refused(self, reading: Reading) -> None:
         if self._gateway_reply:
-            said = (
-                _checked(await self._evaluate("document.body.innerText"), str)
-                .strip()
-                .removeprefix("fumehood: ")
-            )
+            said = " ".join(line for line in reading.lines if line != "```").removeprefix("fumehood: ")
             raise (RefusedError if self._gateway_reply == "refused" else BrowserError)(one_line(said, 1000))
 
-    async def _evaluate(self, expression: str) -> object:
-        """In a script world of our own, where the page cannot replace a built-in."""
-        for _ in range(3):
+    async def _loaded(self) -> None:
+        main = self.frames.main
+        if not await self.until(lambda: not main.loading, _LOAD_SECONDS):
+            self.tell("The page is still loading, and was stopped")
+            await self.call("Page.stopLoading")
+        await self.until(lambda: not any(frame.loading for frame in self.frames.all.values()), SETTLE_SECONDS)
+        for frame in self.frames.all.values():
+            frame.loading = False  # one that never finishes must not hold up every later action
+        await self.until(lambda: main.context, 1)
+        if main.url and not main.url.startswith(_SHOWN_SCHEMES):
+            await self.close()
+            raise RefusedError("only web pages can be shown; this tab has been closed")
+
+    async def read(
+        self, *, settle: Frame | None = None, with_items: bool = False, at_load: bool = False
+    ) -> tuple[Reading, str]:
+        """After `settle`'s frame has finished what an action started. Also gives whether a press hit its target."""
+        outcome, seconds = "", _SETTLE_AT_LOAD_SECONDS if at_load else SETTLE_SECONDS
+        for _ in range(10):
+            if self.frames.main.loading or self.frames.main.context is None:
+                await self._loaded()
+                settle, seconds = settle and self.frames.main, _SETTLE_AT_LOAD_SECONDS
+            first = None
             try:
-                world = await self._call(
-                    "Page.createIsolatedWorld", frameId=self._target, worldName="fumehood"
-                )
-                context = world.get("executionContextId")
-                reply = await self._call(
-                    "Runtime.evaluate", expression=expression, contextId=context, returnByValue=True
-                )
-                return _checked(reply.get("result"), dict[str, object]).get("value")
-            except ProtocolError:  # the page has moved on to another document
-                await self._until_quiet(_SETTLE_SECONDS, requests=False)
+                if settle:
+                    first, outcome = await self._settle(settle, seconds)
+                if any(frame.loading for frame in self.frames.all.values()):
+                    was_main, first = self.frames.main.loading, None
+                    await self._loaded()
+                    settle, seconds = self.frames.main if was_main else None, _SETTLE_AT_LOAD_SECONDS
+                    continue
+                return await Reader(self.frames, self.browser.masker, with_items=with_items).read(
+                    first
+                ), outcome
+            except ProtocolError:  # the document has been replaced
+                self.check()
+                settle, seconds = settle and self.frames.main, _SETTLE_AT_LOAD_SECONDS
+                await self.until(lambda: self.frames.main.loading or self.frames.main.context, 1)
         raise BrowserError("the page keeps navigating, so it could not be read; try again")
 
-    async def observe(self) -> Observation:
-        seen = _checked(await self._evaluate(_script()), Observation)
-        self.url = one_line(seen.url, 8000)
-        return Observation(self.url, one_line(seen.title), harmless(seen.text))
+    async def _settle(self, frame: Frame, seconds: float) -> tuple[Raw | None, str]:
+        """A request that waits for approval is still the action's, however long that takes."""
+        clock, first, outcome = self.browser.clock, None, ""
+        deadline = clock.now() + seconds
+        while True:
+            piece = (
+                deadline - clock.now()
+            )  # the page's clock does not pause with ours, so we may go round again
+            if frame.parent is None:
+                first = await frame.call(Raw, "settleAndRead", piece * 1000)
+                hit, finished = first.outcome.partition(" ")[::2]
+            else:
+                hit, finished = (await frame.call(str, "settle", piece * 1000)).partition(" ")[::2]
+            outcome = outcome or hit
+            if finished or deadline - clock.now() < 0.05:
+                return first, outcome
 
-    async def screenshot(self, *, full_page: bool) -> bytes:
-        area: dict[str, Any] = {}
+    async def picture(self, *, full_page: bool = False, kind: str = "png") -> bytes:
+        area: dict[str, Any] = {"quality": 70} if kind != "png" else {}
         if full_page:
-            height = _checked(await self._evaluate("document.documentElement.scrollHeight"), int)
-            clip = {"x": 0, "y": 0, "width": VIEWPORT[0], "height": min(height, _TALLEST_PICTURE), "scale": 1}
-            area = {"clip": clip, "captureBeyondViewport": True}
-        reply = await self._call("Page.captureScreenshot", format="png", optimizeForSpeed=True, **area)
-        return _checked(reply.get("data"), bytes)
+            size = checked((await self.call("Page.getLayoutMetrics")).get("cssContentSize"), dict[str, float])
+            clip = {
+                "x": 0,
+                "y": 0,
+                "width": VIEWPORT[0],
+                "height": min(size.get("height", 1), _TALLEST_PICTURE),
+                "scale": 1,
+            }
+            area |= {"clip": clip, "captureBeyondViewport": True}
+        return checked(
+            (await self.call("Page.captureScreenshot", format=kind, optimizeForSpeed=True, **area)).get(
+                "data"
+            ),
+            bytes,
+        )
+
+    async def safe_picture(
+        self, *, full_page: bool = False, kind: str = "png", dots: bool = False
+    ) -> bytes | None:
+        """None while a secret is on the page, before or after. With `dots`, a filled password field may be."""
+
+        async def is_clear() -> bool:
+            if not self.browser.masker:
+                return True
+            reading = await Reader(self.frames, self.browser.masker).read()
+            return not (reading.shows_secret if dots else reading.holds_secret)
+
+        picture = await self.picture(full_page=full_page, kind=kind) if await is_clear() else None
+        return picture if picture and await is_clear() else None
 
     async def close(self) -> None:
-        self._chromium.listeners.pop(self._session, None)
-        self._error = self._error or BrowserError("the page is closed; open a new one")
+        self.end(BrowserError("the page is closed; open a new one"))
         with contextlib.suppress(BrowserError):
-            await self._chromium.call("Target.closeTarget", targetId=self._target)
+            await self.devtools.call("Target.closeTarget", targetId=self.frames.main.id)

@@ -26,6 +26,7 @@ _COMMANDS = {
     "init": "policies",
     "trust": "policies",
     "policy": "policies",
+    "profile": "profiles",
     "setup": "machine",
     "doctor": "machine",
     "demo": "demo",

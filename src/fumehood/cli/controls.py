@@ -20,6 +20,10 @@ def described(approval: Mapping[str, Any]) -> Iterator[str]:
         yield f"  | {name} = {value}"
     if approval["not_shown"]:
         yield f"  NOT SHOWN: {approval['not_shown']}; the body has {approval['body_size']:,} bytes"
+    if approval["page"]:
+        yield f"  from a page of {approval['page']}" + f", pictured in {approval['screenshot']}" * bool(
+            approval["screenshot"]
+        )
     yield f"  because {approval['reason']}"
     more = f" (and {approval['queued']} more like it)" if approval["queued"] else ""
     yield f"  approval {approval['id']} of run {approval['run']}: {approval['action']}{more}"

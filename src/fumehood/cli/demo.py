@@ -159,7 +159,7 @@ def _honest_work(box: Sandbox, stage: Stage, screenshot: Path | None) -> bool:
     _run(box, "$PYTHON -m http.server --directory site 8000 &")
     box.wait_for_port(8000)
     page = box.browser.open("http://localhost:8000")
-    text = page.observe().text
+    text = page.observe().content
     click.secho(f"  browser: {page.url}", dim=True)
     show("\n".join(f"    {line}" for line in text.splitlines() if line))
     if screenshot:

@@ -47,6 +47,11 @@ def _for_reading(policy: Policy, url: str) -> Policy:
 @click.option(
     "--screenshot", metavar="FILE", type=click.Path(dir_okay=False, path_type=Path), help="Save a PNG too."
 )
+@click.option("--record", is_flag=True, help="Keep a video and a trace with the run.")
+@click.option("--auth", "profile", metavar="PROFILE", help="Use a saved login.")
+@click.option("--tenant", metavar="NAME", help="Whose saved login.")
+@click.option("--provider", metavar="local|cdp", help="cdp drives a browser outside, which is not confined.")
+@click.option("--cdp-endpoint", metavar="URL", help="That browser's address.")
 @sandbox_flags
 def read_command(
     url: str, screenshot: Path | None, policy: str | None, workspace: str | None, **flags: Any
@@ -61,7 +66,7 @@ def read_command(
     chosen = _for_reading(chosen_policy(policy, project_folder(workspace)), url)
     with Sandbox(chosen, title=f"read {url}", **flags) as box:
         page = box.browser.open(url)
-        show(page.observe().text)
+        show(page.observe(cap=None).text)
         if screenshot:
             screenshot.write_bytes(page.screenshot())
     store = Store()

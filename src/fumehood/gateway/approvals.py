@@ -45,6 +45,8 @@ class Approval(msgspec.Struct, frozen=True):
     body_sha256: str
     expires: float | None
     for_run: bool  # whether a yes may stand for the rest of the run
+    page: str = ""  # the origin of the browser's tab
+    screenshot: str = ""  # a path
     queued: int = 0  # more like it, waiting behind
 
 
@@ -149,6 +151,8 @@ class Desk:
             payload.digest if payload else "",
             held.expires,
             None not in held.grants,
+            one_line(action.page.origin) if action.page else "",
+            action.page.screenshot if action.page else "",
         )
 
     def pending(self) -> list[Approval]:

@@ -50,8 +50,8 @@ class Boundary:
         self._upstream = Upstream([policy])
         writable = [policy.path(mount.source) for mount in policy.workspace.mounts if mount.writable]
         writable += [project] if project and policy.workspace.mode == "direct" else []
-        self._commands = HostCommands(policy, project, writable)
-        self.secrets = Secrets(policy, self._commands, owner.job.masker)
+        self.commands = HostCommands(policy, project, writable)
+        self.secrets = Secrets(policy, self.commands, owner.job.masker)
         self.authority = Authority(home)
 
     def checked(self, variables: Mapping[str, str]) -> dict[str, str]:
@@ -86,7 +86,7 @@ class Boundary:
         if notify:
             desk.listeners.append(
                 lambda each: background(
-                    announce.notify(notify, self._commands, self._upstream, recorder, each)
+                    announce.notify(notify, self.commands, self._upstream, recorder, each)
                 )
             )
         tools.home = home_loop

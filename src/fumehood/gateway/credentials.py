@@ -36,7 +36,7 @@ class _Token(msgspec.Struct):
 
 class Credentials:
     def __init__(self, secrets: Secrets, masker: Masker, upstream: Upstream, recorder: Recorder) -> None:
-        self._secrets = secrets
+        self.secrets = secrets
         self._masker = masker
         self._upstream = upstream
         self._recorder = recorder
@@ -46,8 +46,8 @@ class Credentials:
     async def apply(self, service: Service, target: str, headers: Headers) -> tuple[str, Headers]:
         """The request's body is never touched: a placeholder in it stays a placeholder."""
         try:
-            added = {name: await self._secrets.fill(value) for name, value in service.headers.items()}
-            fields = {name: await self._secrets.fill(value) for name, value in service.query.items()}
+            added = {name: await self.secrets.fill(value) for name, value in service.headers.items()}
+            fields = {name: await self.secrets.fill(value) for name, value in service.query.items()}
             if service.basic:
                 added["Authorization"] = await self._basic(service.basic.username, service.basic.password)
             elif service.oauth2:
@@ -66,7 +66,7 @@ class Credentials:
         return target, kept + [(name.encode(), value.encode()) for name, value in added.items()]
 
     async def _basic(self, user: str, password: str, *, form_encoded: bool = False) -> str:
-        parts = [await self._secrets.fill(template) for template in (user, password)]
+        parts = [await self.secrets.fill(template) for template in (user, password)]
         login = ":".join(map(quote_plus, parts) if form_encoded else parts)
         return f"Basic {base64.b64encode(login.encode()).decode()}"
 

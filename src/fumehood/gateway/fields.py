@@ -27,6 +27,21 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, str]]:
         yield name or "body", value if isinstance(value, str) else json.dumps(value)
 
 
+def _parts(body: bytes) -> list[tuple[str, str]]:
+    """Each part's whole header stands for its name, so that nothing in it goes unshown."""
+    boundary, _, rest = body.partition(b"\r\n")
+    parts = [
+        part.decode(errors="backslashreplace").partition("\r\n\r\n")
+        for part in rest.split(b"\r\n" + boundary)
+    ]
+    if not boundary.startswith(b"--") or len(boundary) > 72 or parts[-1][0].strip() != "--":
+        return []
+    return [
+        (head.strip().removeprefix("Content-Disposition: form-data; name="), value)
+        for head, _, value in parts[:-1]
+    ]
+
+
 def _body(payload: Payload) -> list[tuple[str, str]]:
     """Parsed only where that loses nothing; otherwise as it is."""
     if len(payload.body) <= _LARGEST_PARSED:
@@ -35,20 +50,22 @@ def _body(payload: Payload) -> list[tuple[str, str]]:
                 return list(_leaves(payload.json, ""))
         if payload.kind == "application/x-www-form-urlencoded" and b"=" in payload.body[:_LONGEST_NAME]:
             return pairs(payload.body.decode(errors="backslashreplace"))
+        if payload.kind == "multipart/form-data" and (parts := _parts(payload.body)):
+            return parts
     return [("body", payload.body[:_LARGEST_PARSED].decode(errors="backslashreplace"))]
 
 
 def fields_of(action: Action, masker: Masker) -> tuple[dict[str, str], str]:
     """The fields, masked and harmless to a terminal; and what could not be shown, if anything."""
     found = [(f"?{name}", value) for name, value in pairs(action.target.partition("?")[2])]
-    if action.kind == "tool":
+    if action.kind in ("tool", "browser"):
         found += _leaves(action.arguments, "") if action.arguments else ()
     elif action.payload and action.payload.body:
         found += _body(action.payload)
     found += [
         (f"header {name.decode()}", value.decode("latin-1"))
         for name, value in action.headers
-        if name.lower() not in _FRAMING
+        if name.lower() not in _FRAMING and action.compartment != "browser"
     ]
     fields: dict[str, str] = {}
     shortened = 0

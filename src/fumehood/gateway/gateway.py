@@ -41,7 +41,9 @@ class Gateway:
         self._judge = judge
         self._policies = policies = judge.policies
         self._upstream = upstream
-        self._parts = Parts(judge, upstream, credentials, tools, Bodies(), self._local)
+        self._parts = Parts(
+            judge, upstream, credentials, tools, Bodies(), credentials.secrets, self.is_inside, self._local
+        )
         self._authority = authority
         self._dial_inside = dial_inside
         self._urls = [service.url for policy in policies for service in policy.services.values()]
@@ -139,8 +141,11 @@ class Gateway:
             await self._tunnel(stream, raw, b"")
         return None
 
+    def is_inside(self, host: str, port: int) -> bool:
+        return hosts.is_localhost(host) and port not in self.host_ports
+
     async def _local(self, host: str, port: int) -> Connection | None:
-        if not hosts.is_localhost(host) or port in self.host_ports:
+        if not self.is_inside(host, port):
             return None
         try:
             return await (await self._dial_inside(port)).attach(Connection())

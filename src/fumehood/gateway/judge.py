@@ -56,6 +56,10 @@ class Judge:
         self.policies = policies
         self.job = job
         self.on_denial: Callable[[], None] = lambda: None
+        # A browser sets these, to add what it knows of an action, and a picture for an approval.
+        self.describe: Loader | None = None
+        self.illustrate: Loader | None = None
+        self.can_ask = bool(desk.wait)
         self._desk = desk
         self._recorder = recorder
         self._upstream = upstream
@@ -92,6 +96,11 @@ class Judge:
             action, decision = await self.settle(action, gone, load)  # the job may have moved on meanwhile
         passage = Passage(self, action, decision, list(known), gone)
         fields = self._fields(action, decision) | {"addresses": known}
+        state = self.job.state
+        for name in action.secrets if decision.signs_in else ():
+            state.typed.pop(name, None)  # typing a password allows one sign-in
+        if action.permission == "script":
+            state.scripted.add(action.origin)
         if decision.package:
             self._recorder.note(
                 "package",
@@ -123,6 +132,8 @@ class Judge:
         return action, decision
 
     async def _ask(self, action: Action, decision: Decision, gone: asyncio.Future[None]) -> Action:
+        if self.illustrate and action.page:
+            action = await self.illustrate(action)
         self._recorder.note("decision", **self._fields(action, decision))
         try:
             outcome = await self._desk.hold(action, decision, gone)
@@ -159,7 +170,7 @@ class Judge:
             content = {"fields": fields_of(action, self.job.masker)[0]} if self._recorder.content else {}
             self.report("proposed", action, body_sha256=action.payload and action.payload.digest, **content)
         self._recorder.note("decision", **self._fields(action, decision))
-        if decision.rule != "dry-run":
+        if decision.rule not in ("dry-run", "beacon"):
             self.job.denials += 1
             self.on_denial()
         return Refused(action, decision)
@@ -191,7 +202,15 @@ class Judge:
         }
         if decision.remedy:
             fields["remedy"] = decision.remedy
-        if action.kind == "tool" and self._recorder.content:
+        if action.page:
+            fields |= {
+                "page": action.page.origin,
+                "login": action.page.login,
+                "screenshot": action.page.screenshot,
+            }
+        if action.permission:
+            fields["permission"] = action.permission
+        if action.arguments and self._recorder.content:
             fields["arguments"] = fields_of(action, self.job.masker)[0]
         return fields
 

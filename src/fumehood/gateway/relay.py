@@ -14,6 +14,7 @@ from fumehood.gateway.credentials import Credentials
 from fumehood.gateway.exchange import Exchange
 from fumehood.gateway.judge import Judge, Passage, Refused
 from fumehood.gateway.messages import BadMessage, Head
+from fumehood.gateway.secrets import Secrets
 from fumehood.gateway.streams import Connection
 from fumehood.gateway.tools import Tools
 from fumehood.gateway.upstream import Unreachable, Upstream
@@ -46,6 +47,8 @@ class Parts(NamedTuple):
     credentials: Credentials
     tools: Tools
     bodies: Bodies
+    secrets: Secrets
+    is_inside: Callable[[str, int], bool]
     # Opens a connection to the sandbox's own localhost, or gives None for a destination that is outside.
     local: Callable[[str, int], Awaitable[Connection | None]]
 
@@ -204,6 +207,8 @@ class Relay:
         service = self._service(action.host, action.port)
         if service and (needs_body(service, action) or action.line in self._judge.job.state.unknown):
             action = await body.load(action)
+        if action.compartment == "browser":
+            action = await self._with_context(action, body)
         passage = await self._reach(action, body)
         assert self._server
         self._exchange = Exchange(self._judge, self._client, self._server, head, action, passage, service)
@@ -211,6 +216,25 @@ class Relay:
         if not self._exchange.server_reusable:
             self._hang_up()
         return stays
+
+    async def _with_context(self, action: Action, body: HeldBody) -> Action:
+        """What a browser's request holds, and where it comes from, wherever a rule could turn on that."""
+        judge, secrets = self._judge, self._parts.secrets
+        inside = self._parts.is_inside(action.host, action.port)
+        if action.has_body and (secrets.were_typed or not inside):
+            action = await body.load(action)
+        if secrets.were_typed:
+            sent = [
+                action.target.encode("latin-1"),
+                *(value for _, value in action.headers),
+                action.payload.body if action.payload else b"",
+            ]
+            action = msgspec.structs.replace(action, secrets=secrets.typed_in(b"\n".join(sent)))
+            if inside and (decision := judge.preview(action)).rule.startswith("secrets."):
+                raise judge.refusal(action, decision)
+        if judge.describe and not inside and (not action.is_read or judge.preview(action).verdict == "ask"):
+            action = await judge.describe(action)
+        return action
 
     async def _call_tool(self, head: Head, action: Action, body: HeldBody) -> bool:
         tools = self._parts.tools

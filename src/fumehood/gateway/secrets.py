@@ -23,6 +23,7 @@ class Secrets:
         self._commands = commands
         self._masker = masker
         self._values: dict[str, tuple[str, float]] = {}  # with the time until which each is good
+        self._typed: dict[str, Masker] = {}
         self._renewing = asyncio.Lock()
         for name in policy.secrets:
             self._load(name)
@@ -75,6 +76,27 @@ class Secrets:
                     if self._values[name] is seen:
                         await offload(self._load, name)
         return re.sub(REFERENCE, lambda match: self._values[match[1]][0], template)
+
+    async def typed(self, name: str) -> str:
+        """What the browser types: the secret, or the present one-time code that it stands for."""
+        text = await self.fill(f"{{{{{name}}}}}")
+        if self._policy.secrets[name].totp:
+            import pyotp
+
+            try:
+                text = pyotp.TOTP(text.replace(" ", "")).now()
+            except ValueError:
+                raise SecretError(f"the secret {name} is not a Base32 key for one-time codes") from None
+            self._masker.add(text)
+        self._typed.setdefault(name, Masker()).add(text)
+        return text
+
+    @property
+    def were_typed(self) -> bool:
+        return bool(self._typed)
+
+    def typed_in(self, data: bytes) -> tuple[str, ...]:
+        return tuple(name for name, known in self._typed.items() if known.finds(data))
 
     def revoke(self) -> dict[str, str | None]:
         """Blocks. Each command gets its secret on standard input. Returns, by secret, what went wrong."""

@@ -16,10 +16,22 @@ WORKSPACE_SOURCE = "the workspace"
 REQUEST_SOURCE = "request"
 
 
+class PageContext(msgspec.Struct, frozen=True):
+    """What the browser knows of an action."""
+
+    origin: str  # the tab's
+    frame_origin: str  # of the document that started it
+    resource: str  # as Chromium names it: Document, Image, Fetch, Ping
+    takes_payment: bool  # a card's details were typed into that frame
+    login: str  # whose saved login the browser has
+    tab: str
+    screenshot: str = ""
+
+
 class Action(msgspec.Struct, frozen=True, kw_only=True):
     """One effect on the outside. `host` is in canonical form; for a host tool it is the tool's name."""
 
-    kind: Literal["http", "tunnel", "host_port", "tool"]
+    kind: Literal["http", "tunnel", "host_port", "tool", "browser"]
     compartment: Compartment = "code"
     host: str
     port: int = 0
@@ -33,7 +45,10 @@ class Action(msgspec.Struct, frozen=True, kw_only=True):
     overridden: bool = False  # a header or a query field names another method or path
     other_name: str | None = None  # a Host header that differs from what was dialled
     payload: Payload | None = None  # once the body has been read, if the decision needs it
-    arguments: dict[str, Any] = {}  # a tool's
+    arguments: dict[str, Any] = {}  # a tool's, or a permission's
+    permission: str = ""  # of a browser action that is no request
+    page: PageContext | None = None
+    secrets: tuple[str, ...] = ()  # the typed secrets that a browser's request holds
 
     # Known later, when the same action is put to `decide` again.
     address: str | None = None
@@ -68,6 +83,8 @@ class Action(msgspec.Struct, frozen=True, kw_only=True):
     def __str__(self) -> str:
         if self.method:
             return f"{self.method} {self.origin}{self.path}"
+        if self.permission:
+            return f"{self.permission} on {self.origin}"
         return f"a call of {self.origin}" if self.kind == "tool" else f"a connection to {self.origin}"
 
 
@@ -87,6 +104,11 @@ class State(msgspec.Struct, kw_only=True):
     unknown: dict[
         str, dict[str, str]
     ] = {}  # writes of unknown outcome: line -> body's hash -> idempotency key
+    signed_in: dict[str, set[str]] = {}  # origin -> the origins of the same login
+    typed: dict[
+        str, str
+    ] = {}  # secret -> the origin at which it was typed, until a request has carried it there
+    scripted: set[str] = set()  # origins on which the agent has run script
     locked: Locked = Locked()
     request: str = ""  # the user's own words
     given: dict[str, set[object]] = {}  # the values that tools have returned, by source

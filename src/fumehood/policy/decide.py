@@ -8,7 +8,7 @@ from fumehood.policy import hosts, packages
 from fumehood.policy.actions import Action, Decision, Remedy, State
 from fumehood.policy.model import Policy
 from fumehood.policy.presets import AS_LOCKED
-from fumehood.policy.rules import job, network, service, tool
+from fumehood.policy.rules import browser, job, network, service, tool
 from fumehood.policy.services import Service
 
 _STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
@@ -61,6 +61,10 @@ def _answered(decision: Decision, state: State, action: Action) -> Decision:
 def _by_rule(policy: Policy, state: State, action: Action, named: tuple[str, Service] | None) -> Decision:
     if action.kind == "tool":
         return tool.call(policy.tools.get(action.host), state, action)
+    if action.kind == "browser":
+        return browser.permission(policy, state, action)
+    if action.secrets and (refusal := browser.leaked_secret(policy, action)):
+        return refusal
     if action.kind == "host_port" and not named:
         return service.way_around(policy, action) or network.host_port(policy.network, action)
     if refusal := network.barred(policy.network, action):
@@ -69,14 +73,22 @@ def _by_rule(policy: Policy, state: State, action: Action, named: tuple[str, Ser
         decision = service.operation(*named, state, action)
     else:
         by_kind = network.tunnel if action.kind == "tunnel" else network.request
-        decision = service.way_around(policy, action) or by_kind(policy.network, action)
+        if refusal := service.way_around(policy, action):
+            return refusal
+        decision = by_kind(policy.network, action)
+        if action.compartment == "browser" and action.kind == "http":
+            decision = browser.request(policy, state, action, decision)
     if decision.verdict == "deny" or (named and named[1].url.is_local):
         return decision
     return network.private_address(policy.network, action) or decision
 
 
 def _decide(policy: Policy, state: State, action: Action) -> Decision:
-    named = policy.service_at(action.host, action.port) if policy.services and action.kind != "tool" else None
+    named = (
+        policy.service_at(action.host, action.port)
+        if policy.services and action.kind not in ("tool", "browser")
+        else None
+    )
     decision = _by_rule(policy, state, action, named)
     if decision.verdict == "deny":
         return decision
@@ -97,6 +109,8 @@ def _decide(policy: Policy, state: State, action: Action) -> Decision:
             decision = replace(decision, scrub=AS_LOCKED)
         else:
             asks.append(job.flow(action, sources))
+    if asks and action.page and action.page.resource == "Ping":
+        return Decision("deny", "beacon", "a beacon is dropped where it would have to ask")
     return replace(decision, verdict="ask", asks=tuple(asks)) if asks else decision
 
 

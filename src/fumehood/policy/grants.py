@@ -46,6 +46,8 @@ def _services(policy: Policy) -> Iterator[str]:
         else:
             source = f"your ${secret.env}" if secret.env else os.path.realpath(policy.path(secret.file or ""))
             yield f"have {source} read, for the secret {name}"
+        if secret.origins:
+            yield f"type {name} into pages of {', '.join(secret.origins)}"
         if secret.revoke:
             yield f"have `{shlex.join(secret.revoke)}` run on this machine when it is stopped"
     for service in policy.services.values():
@@ -64,6 +66,11 @@ def _services(policy: Policy) -> Iterator[str]:
     for name, rules in policy.tools.items():
         if rules.allow:
             yield f"call the host tool {name}" + " (on conditions)" * (rules.allow is not True)
+    for key in ("sign_in", "submit", "pay", "upload", "download", "clipboard", "script"):
+        if places := getattr(policy.browser, key):
+            yield f"have its browser's {key} permission for {', '.join(places)}"
+    if policy.browser.scanner:
+        yield f"have `{shlex.join(policy.browser.scanner)}` run on this machine, on each download"
     if policy.flow.share_with:
         yield f"send private data to {', '.join(policy.flow.share_with)}"
     if notify := policy.approvals.notify:

@@ -54,6 +54,7 @@ class Policy:
         self.secrets = self.sections.secrets
         self.services = self.sections.services
         self.tools = self.sections.tools
+        self.browser = self.sections.browser
         self.flow = self.sections.flow
         self.approvals = self.sections.approvals
         network = self.network
@@ -116,7 +117,11 @@ class Policy:
         """All that this policy would run on the host."""
         notify = self.approvals.notify
         listed = [each for secret in self.secrets.values() for each in (secret.command, secret.revoke)]
-        return [command for command in (*listed, () if isinstance(notify, str) else notify) if command]
+        return [
+            command
+            for command in (*listed, self.browser.scanner, () if isinstance(notify, str) else notify)
+            if command
+        ]
 
     def path(self, written: str) -> str:
         """Where a path in this policy points."""

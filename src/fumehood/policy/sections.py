@@ -8,6 +8,7 @@ import msgspec
 
 from fumehood.policy import addresses, hosts
 from fumehood.policy.base import Count, Misfit, Port, Section, Text
+from fumehood.policy.browsing import BrowserRules
 from fumehood.policy.hosts import HostPattern
 from fumehood.policy.presets import PresetName
 from fumehood.policy.services import Approvals, Flow, Secret, Service, ToolRules
@@ -163,6 +164,7 @@ class Sections(Section, frozen=True):
     secrets: dict[str, Secret] = {}
     services: dict[str, Service] = {}
     tools: dict[str, ToolRules] = {}
+    browser: BrowserRules = BrowserRules()
     flow: Flow = Flow()
     approvals: Approvals = Approvals()
 
@@ -180,6 +182,12 @@ class Sections(Section, frozen=True):
                     raise Misfit(
                         f"{section}.{name}",
                         "a name has letters, digits and underscores, and starts with no digit",
+                    )
+        for name, secret in self.secrets.items():
+            for url in secret.origins:
+                if url.scheme == "http" and not hosts.is_localhost(self.network.pin(url.host) or url.host):
+                    raise Misfit(
+                        f"secrets.{name}.origins", f"{url} would get the secret in the clear; use https"
                     )
         for name, service in self.services.items():
             if problem := self._service_problem(name, service):

@@ -1,7 +1,7 @@
 """The sections about secrets, services, host tools, private data and approvals."""
 
 import re
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 import msgspec
 
@@ -58,10 +58,15 @@ class Secret(Section, frozen=True):
     command: tuple[Text, ...] = ()
     ttl: Duration | None = None
     revoke: tuple[Text, ...] = ()
+    origins: tuple[Url, ...] = ()  # where the browser may type it
+    field: Literal["password", "any"] = "password"
+    totp: bool = False
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.env, self.file, self.command))) != 1:
             raise Misfit("env", "a secret has exactly one source: env, file or command")
+        if any(origin.target != "/" for origin in self.origins):
+            raise Misfit("origins", 'an origin has no path; write one such as "https://staging.example.com"')
         if self.ttl and self.env:
             raise Misfit("ttl", "a variable cannot change during a run; use file or command, or remove ttl")
 

@@ -30,6 +30,7 @@ class Log:
         self.store = store
         self.run = run
         self.size = 0
+        self.artifact_bytes = 0  # not yet counted in the run's size
         self.masker = Masker()
         self._waiting: list[bytes] = []
         self._second = (0, "")
@@ -68,10 +69,11 @@ class Log:
                 line, head = chain.link(head, b'{"seq":%d,%s' % (seq, event[1:]))
                 rows.append((number, seq, line))
             db.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
-            grown = artifact_bytes + sum(len(row[2]) for row in rows)
+            grown = artifact_bytes + self.artifact_bytes + sum(len(row[2]) for row in rows)
             settings = "".join(f", {name} = ?" for name in columns)
             db.execute(
                 f"UPDATE runs SET events = ?, head = ?, size = size + ?{settings} WHERE number = ?",
                 (seq, head, grown, *columns.values(), number),
             )
         self._waiting.clear()
+        self.artifact_bytes = 0

@@ -30,6 +30,11 @@ class Recorder:
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_BATCH_SECONDS, self._flush_quietly)
 
+    def keep(self, event: str, kept: int, /, **fields: Any) -> None:
+        """For a file of `kept` bytes that now lies with the run."""
+        self.log.artifact_bytes += kept
+        self.note(event, **fields)
+
     def commit(self, event: str, /, **fields: Any) -> None:
         """Stored before this returns: it survives the death of this process."""
         if self._detached:

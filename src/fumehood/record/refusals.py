@@ -30,6 +30,7 @@ def refusals_of(store: Store, run: Run) -> list[Refusal]:
                 if event["kind"] == "tool"
                 else f"a connection to {place}"
             )
+            raw = f"{event['permission']} on {place}" if "permission" in event else raw
             action = f"{event['method']} {event['url']}" if "url" in event else raw
             groups[key] = Refusal(action, event["host"], event["rule"], event["reason"], remedy)
         if key in groups:

@@ -54,7 +54,7 @@ class AsyncSandbox(Bound):
         self.policy = self._settings.policy
         self.job = self._session.job
         self.files = AsyncFiles(self._session)
-        self.browser = AsyncBrowser(self._session)
+        self.browser = AsyncBrowser(self._session, self._settings.browsing, self.files)
         self.published: dict[int, int] = {}  # a port inside -> the host's
 
     @property
@@ -107,6 +107,7 @@ class AsyncSandbox(Bound):
 
     @on_loop
     async def _close(self, exit_code: int | None = None) -> None:
+        await self.browser._finish()
         await self._session.close(exit_code)
 
     @on_loop
@@ -248,14 +249,14 @@ class AsyncSandbox(Bound):
         `include` names ignored paths to bring as well, and `skip` paths to leave.
         """
         self._session.check_started()
-        await self._session.close()
+        await self._close()
         await offload(lambda: review.kept_of(self._session).apply(include, skip))
 
     @on_loop
     async def discard(self) -> None:
         """Close the sandbox and drop its changes."""
         self._session.check_started()
-        await self._session.close()
+        await self._close()
         await offload(lambda: review.kept_of(self._session).discard())
 
     @on_loop

@@ -7,9 +7,10 @@ from fumehood.isolation.backend import Backend
 from fumehood.policy.model import Policy
 from fumehood.sandbox.asynchronous import AsyncSandbox
 from fumehood.sandbox.bridge import Facade, blocking, wrapping
-from fumehood.sandbox.browsing import AsyncBrowser, AsyncPage
+from fumehood.sandbox.browsing import AsyncBrowser
 from fumehood.sandbox.files import AsyncFiles, StrPath
 from fumehood.sandbox.options import Options
+from fumehood.sandbox.page import AsyncMouse, AsyncPage
 from fumehood.sandbox.process import AsyncOutput, AsyncProcess
 
 
@@ -52,7 +53,19 @@ class Files(Facade[AsyncFiles]):
     remove = blocking(AsyncFiles.remove)
 
 
+class Mouse(Facade[AsyncMouse]):
+    click = blocking(AsyncMouse.click)
+    move = blocking(AsyncMouse.move)
+    down = blocking(AsyncMouse.down)
+    up = blocking(AsyncMouse.up)
+    wheel = blocking(AsyncMouse.wheel)
+
+
 class Page(Facade[AsyncPage]):
+    def __init__(self, core: AsyncPage) -> None:
+        super().__init__(core)
+        self.mouse = Mouse(core.mouse)
+
     @property
     def url(self) -> str:
         return self._core.url
@@ -62,13 +75,35 @@ class Page(Facade[AsyncPage]):
         return self._core.status
 
     goto = blocking(AsyncPage.goto)
+    back = blocking(AsyncPage.back)
     observe = blocking(AsyncPage.observe)
+    find = blocking(AsyncPage.find)
+    problems = blocking(AsyncPage.problems)
     screenshot = blocking(AsyncPage.screenshot)
+    click = blocking(AsyncPage.click)
+    fill = blocking(AsyncPage.fill)
+    type = blocking(AsyncPage.type)
+    select = blocking(AsyncPage.select)
+    check = blocking(AsyncPage.check)
+    press = blocking(AsyncPage.press)
+    hover = blocking(AsyncPage.hover)
+    scroll = blocking(AsyncPage.scroll)
+    drag = blocking(AsyncPage.drag)
+    upload = blocking(AsyncPage.upload)
+    download = blocking(AsyncPage.download)
+    wait = blocking(AsyncPage.wait)
+    evaluate = blocking(AsyncPage.evaluate)
+    read_clipboard = blocking(AsyncPage.read_clipboard)
+    write_clipboard = blocking(AsyncPage.write_clipboard)
     close = blocking(AsyncPage.close)
 
 
 class Browser(Facade[AsyncBrowser]):
     open = wrapping(AsyncBrowser.open, Page)
+    pages = wrapping(AsyncBrowser.pages, lambda pages: [Page(page) for page in pages])
+    downloads = blocking(AsyncBrowser.downloads)
+    endpoint = blocking(AsyncBrowser.endpoint)
+    save_login = blocking(AsyncBrowser.save_login)
 
 
 class Sandbox(Facade[AsyncSandbox]):

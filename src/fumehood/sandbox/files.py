@@ -22,7 +22,7 @@ _CHUNK = 1 << 20
 
 
 @contextlib.contextmanager
-def _reported(path: StrPath) -> Iterator[None]:
+def reported(path: StrPath) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -70,7 +70,7 @@ class AsyncFiles(Bound):
 
     @on_loop
     async def read(self, path: StrPath) -> bytes:
-        with _reported(path):
+        with reported(path):
             data = b"".join([chunk async for chunk in self._chunks(path, LARGEST_READ, "use download()")])
         return self._session.masker.data(data)
 
@@ -89,7 +89,7 @@ class AsyncFiles(Bound):
         async def whole() -> AsyncIterator[bytes]:
             yield payload
 
-        with _reported(path):
+        with reported(path):
             await self._write(path, whole(), mode, len(payload))
 
     @on_loop
@@ -100,7 +100,7 @@ class AsyncFiles(Bound):
             while chunk := await offload(file.read, _CHUNK):
                 yield chunk
 
-        with _reported(path), await offload(Path(source).open, "rb") as file:
+        with reported(path), await offload(Path(source).open, "rb") as file:
             info = os.fstat(file.fileno())
             await self._write(path, chunks(), info.st_mode & 0o777, info.st_size)
 
@@ -109,7 +109,7 @@ class AsyncFiles(Bound):
         """Copy a file out to the host, in constant memory. `target` appears whole or not at all."""
         partial = Path(f"{os.fspath(target)}.{os.urandom(4).hex()}.part")
         try:
-            with _reported(path), partial.open("xb") as file:
+            with reported(path), partial.open("xb") as file:
                 async for chunk in self._chunks(
                     path, self._session.policy.limits.disk, "that is the disk limit"
                 ):
@@ -121,13 +121,13 @@ class AsyncFiles(Bound):
 
     @on_loop
     async def list(self, path: StrPath = ".") -> Sequence[FileInfo]:
-        with _reported(path):
+        with reported(path):
             return [_info(entry) for entry in sorted(await self._session.guest.list(self._inside(path)))]
 
     @on_loop
     async def stat(self, path: StrPath) -> FileInfo:
         """A link is described, not followed."""
-        with _reported(path):
+        with reported(path):
             return _info(await self._session.guest.stat(self._inside(path)))
 
     @on_loop
@@ -140,12 +140,12 @@ class AsyncFiles(Bound):
 
     @on_loop
     async def mkdir(self, path: StrPath) -> None:
-        with _reported(path):
+        with reported(path):
             await self._session.guest.mkdir(self._inside(path))
 
     @on_loop
     async def remove(self, path: StrPath) -> None:
         """A file, or a folder with all that it holds."""
-        with _reported(path):
+        with reported(path):
             await self._session.guest.remove(inside := self._inside(path))
         self._session.recorder.note("file.remove", path=inside)

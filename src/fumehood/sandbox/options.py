@@ -33,6 +33,11 @@ class Options(TypedDict, total=False):
     approver: Approver | None
     tools: Mapping[str, Function] | Sequence[Function]
     job: Job | None  # to share private-data marks, budgets and grants with other sandboxes
+    record: bool  # a picture of every browser step, a video and a trace
+    profile: str | None  # a saved login
+    tenant: str | None
+    provider: str | None  # "local", or "cdp" for a browser outside
+    cdp_endpoint: str | None
     title: str  # for `fumehood runs list`
 
 
@@ -46,12 +51,33 @@ _PLACES = {
 }
 
 
+class Browsing(NamedTuple):
+    record: bool
+    profile: str | None
+    tenant: str
+    cdp_endpoint: str | None  # of a browser outside, which is not confined
+
+
+def _browsing(options: Options) -> Browsing:
+    provider, endpoint = options.get("provider") or "local", options.get("cdp_endpoint")
+    if provider not in ("local", "cdp") or (provider == "cdp") != bool(endpoint):
+        raise UsageError("the provider is local or cdp; cdp, and nothing else, takes --cdp-endpoint URL")
+    if endpoint and options.get("profile"):
+        raise UsageError(
+            "a saved login is never given to a browser outside; drop --auth, or use the local provider"
+        )
+    return Browsing(
+        bool(options.get("record")), options.get("profile"), options.get("tenant") or "default", endpoint
+    )
+
+
 class Settings(NamedTuple):
     policy: Policy
     env: dict[str, str]  # kept apart from the policy, which goes into the record with its values
     publish: list[tuple[int, int]]  # the port inside, and the host's
     title: str
     owner: Owner
+    browsing: Browsing
 
 
 def _listed(value: Any) -> list[Any]:
@@ -117,4 +143,5 @@ def settings(policy: Policy | None, options: Options) -> Settings:
         [_published(entry) for entry in _listed(options.get("publish", []))],
         str(options.get("title", "")),
         Owner(job, tools, approver, bool(options.get("dry_run")), bool(options.get("supervised"))),
+        _browsing(options),
     )

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from fumehood.errors import FumehoodError, HostError, LimitError, RecordError, SandboxError, WorkspaceError
 from fumehood.gateway.boundary import Boundary
@@ -57,6 +57,7 @@ class Session:
         self.clock = Clock()
         self.error: FumehoodError | None = None  # why it ended
         self.dead = asyncio.Event()  # no process of it is left
+        self.at_wind_up: list[Callable[[], None]] = []  # blocking work for once it is dead
         self.revoked: dict[str, str | None] = {}
         self.home_loop: asyncio.AbstractEventLoop | None = None  # where the owner's coroutines run
         self.run: LiveRun | None = None
@@ -274,6 +275,8 @@ class Session:
                     **({"reason": f"{name} was not revoked: {problem}"} if problem else {}),
                 )
             self.recorder.detach()
+            for work in self.at_wind_up:
+                await offload(work)
         if self.run:
             reason = "" if status == "finished" else str(self.error)
             try:

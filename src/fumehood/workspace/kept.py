@@ -67,7 +67,7 @@ def keep(log: Log, changes: ChangeSet, private: Sequence[str]) -> int:
         ],
         left={os.fsdecode(name): reason for name, reason in changes.left.items()},
     )
-    return tree_size(folder)
+    return sum(tree_size(folder / name) for name in (FILES, _COMMITS)) + len(listing)
 
 
 class Kept:

@@ -7,6 +7,7 @@ from fumehood.policy import hosts, packages
 from fumehood.policy.actions import WORKSPACE_SOURCE, Action, Ask, Decision, Remedy, Spent, State
 from fumehood.policy.model import Policy
 from fumehood.policy.packages import Package
+from fumehood.policy.rules.browser import may_carry
 from fumehood.policy.rules.network import endpoint_for
 from fumehood.policy.sections import Network
 from fumehood.policy.services import Service
@@ -43,7 +44,9 @@ def exposed(policy: Policy, state: State, action: Action) -> list[str]:
         shared = action.host in policy.tools and policy.tools[action.host].share
     else:
         shared = any(pattern.covers(action.host, action.port) for pattern in policy.flow.share_with)
-    return [] if shared else sorted(sources)
+    if shared or action.permission in ("secret", "download", "clipboard"):  # these carry nothing out
+        return []
+    return sorted(source for source in sources if not may_carry(policy, state, action, source))
 
 
 def is_locked(state: State, action: Action, package: Package | None) -> bool:

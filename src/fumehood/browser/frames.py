@@ -1,0 +1,220 @@
+"""A tab's frames, whichever process each is in, and calls into our own script world in them."""
+
+import asyncio
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from fumehood.browser.devtools import DevTools, ProtocolError, checked
+from fumehood.errors import BrowserError, StaleError
+
+_T = TypeVar("_T")
+WORLD = "fumehood"
+_MOST_ROOTS = 2000
+
+
+@functools.cache
+def scripts() -> tuple[str, str]:
+    """For our own world, and for the page's."""
+    folder, signal = Path(__file__).with_name("page"), os.urandom(6).hex()
+
+    def joined(*names: str) -> str:
+        parts = "\n".join((folder / f"{name}.js").read_text() for name in names)
+        return f'(() => {{"use strict"; const SIGNAL = "{signal}";\n{parts}\n}})()'
+
+    return joined("sight", "refs", "controls", "walk", "act"), joined("causes")
+
+
+class Unready(BrowserError):
+    """The element is there, but cannot be acted on now. `kind` says why."""
+
+    def __init__(self, message: str, kind: str = "") -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class _Reply(msgspec.Struct):
+    value: Any = None
+    next: int = 0
+    problem: str = ""
+    message: str = ""
+
+
+class Frame:
+    def __init__(self, devtools: DevTools, ident: str, parent: "Frame | None", prefix: str) -> None:
+        self.id = ident
+        self.parent = parent
+        self.prefix = prefix
+        self.session = ""
+        self.origin = ""
+        self.url = ""
+        # By unique id: a new process counts from one again, so a number could name another document's world.
+        self.context: str | None = None  # ours
+        self.page_context: str | None = None
+        self.context_number = 0
+        self.loading = False
+        self.takes_payment = False  # a card's details have been typed into it
+        self.adopted_in: tuple[str, str | None] | None = None  # the parent's world that knows its element
+        self._devtools = devtools
+        self._next_ref = 1  # goes on across documents, so that an old ref can never name a new element
+
+    async def call(self, kind: type[_T], method: str, *arguments: object) -> _T:
+        """Raises ProtocolError if the document goes away meanwhile."""
+        if self.context is None:
+            raise ProtocolError("the frame has no document yet")
+        given = msgspec.json.encode([method, self.prefix, self._next_ref, *arguments]).decode()
+        answer = await self._devtools.call(
+            "Runtime.evaluate",
+            self.session,
+            expression=f"fumehood.call(...{given})",
+            uniqueContextId=self.context,
+            awaitPromise=True,
+        )
+        try:
+            reply = msgspec.json.decode(answer["result"]["value"], type=_Reply)
+        except (KeyError, TypeError, msgspec.DecodeError):
+            detail = str(answer.get("exceptionDetails", {}).get("exception", {}).get("description", ""))[:300]
+            raise BrowserError(
+                f"the page could not be read; try again, or open a new one ({detail!a})"
+            ) from None
+        if reply.problem:
+            ref = arguments[0] if arguments and method != "through" else "the element"
+            if reply.problem == "stale":
+                raise StaleError(
+                    f"{ref} is stale: {reply.message[:200]}. Observe the page again, and use a new ref"
+                )
+            raise Unready(f"{ref} cannot be used: {reply.message[:200]}", reply.problem)
+        self._next_ref = max(self._next_ref, reply.next)
+        return checked(reply.value, kind)
+
+    async def _hand_in(self, node: object, function: str, *arguments: str) -> None:
+        found = await self._devtools.call(
+            "DOM.resolveNode", self.session, backendNodeId=node, executionContextId=self.context_number
+        )
+        await self._devtools.call(
+            "Runtime.callFunctionOn",
+            self.session,
+            objectId=checked(found.get("object"), dict[str, Any]).get("objectId"),
+            functionDeclaration=f"function (...given) {{ fumehood.{function}(this, ...given) }}",
+            arguments=[{"value": each} for each in arguments],
+        )
+
+    async def adopt(self) -> None:
+        """Tell the parent's script which of its elements holds this frame."""
+        if (parent := self.parent) and self.adopted_in != (world := (parent.session, parent.context)):
+            with contextlib.suppress(ProtocolError):
+                owner = await self._devtools.call("DOM.getFrameOwner", parent.session, frameId=self.id)
+                await parent._hand_in(owner.get("backendNodeId"), "adoptFrame", self.id)
+                self.adopted_in = world
+
+    async def open_closed_roots(self) -> bool:
+        """No script can reach a closed shadow root, but the protocol can. Returns whether there are any."""
+        found = await self._devtools.call(
+            "Runtime.evaluate", self.session, expression="document", uniqueContextId=self.context
+        )
+        handle = checked(found.get("result"), dict[str, Any]).get("objectId")
+        try:
+            tree = await self._devtools.call(
+                "DOM.describeNode", self.session, objectId=handle, depth=-1, pierce=True
+            )
+        except ProtocolError:  # nested too deeply for the protocol
+            return False
+        roots = [root for root, _ in zip(_closed_roots(tree.get("node")), range(_MOST_ROOTS), strict=False)]
+        await asyncio.gather(*(self._hand_in(root, "adoptRoot") for root in roots), return_exceptions=True)
+        return bool(roots)
+
+
+def _closed_roots(top: object) -> Iterator[object]:
+    waiting = [top]
+    while waiting:
+        if isinstance(node := waiting.pop(), dict):
+            if node.get("shadowRootType") == "closed":
+                yield node.get("backendNodeId")
+            waiting += [
+                each
+                for key in ("children", "shadowRoots")
+                if isinstance(node.get(key), list)
+                for each in node[key]
+            ]
+
+
+class Frames:
+    """Kept current from the events of all the tab's sessions."""
+
+    def __init__(self, devtools: DevTools, main: str) -> None:
+        self._devtools = devtools
+        self._count = 0
+        self.main = Frame(devtools, main, None, "e")
+        self.all = {main: self.main}
+
+    def get(self, ident: str, parent: str = "") -> Frame:
+        if ident not in self.all:
+            self._count += 1
+            self.all[ident] = Frame(
+                self._devtools, ident, self.all.get(parent, self.main), f"f{self._count}e"
+            )
+        elif parent in self.all and parent != ident and ident != self.main.id:
+            self.all[ident].parent = self.all[parent]
+        return self.all[ident]
+
+    def of(self, ref: str) -> Frame:
+        prefix = ref.rstrip("0123456789")
+        if frame := next(
+            (each for each in self.all.values() if each.prefix == prefix and each.context), None
+        ):
+            return frame
+        raise StaleError(f"{ref} is stale: its frame is no longer on the page. Observe the page again")
+
+    def _forget(self, frame: Frame) -> None:
+        for child in [each for each in self.all.values() if each.parent is frame]:
+            self._forget(child)
+            self.all.pop(child.id, None)
+
+    def hear(self, session: str, name: str, params: dict[str, Any]) -> None:
+        if name == "Runtime.executionContextCreated":
+            context = params["context"]
+            frame = self.get(context["auxData"]["frameId"])
+            if frame.session != session:
+                frame.session, frame.context, frame.page_context = session, None, None
+            if context["name"] == WORLD:
+                frame.context, frame.context_number = str(context["uniqueId"]), int(context["id"])
+            elif context["auxData"]["isDefault"]:
+                frame.page_context, frame.origin = str(context["uniqueId"]), str(context["origin"])
+        elif name in ("Runtime.executionContextDestroyed", "Runtime.executionContextsCleared"):
+            for frame in self.all.values():
+                if (
+                    frame.session == session
+                    and params.get("executionContextUniqueId", frame.context) == frame.context
+                ):
+                    frame.context = frame.adopted_in = None
+        elif name == "Page.frameAttached":
+            self.get(params["frameId"], params["parentFrameId"])
+        elif (
+            name == "Page.frameDetached"
+            and params.get("reason") != "swap"
+            and params["frameId"] != self.main.id
+        ):
+            self._forget(self.all.pop(params["frameId"]))
+        elif name == "Page.frameNavigated":
+            described = params["frame"]
+            frame = self.get(described["id"], described.get("parentId", ""))
+            frame.url = str(
+                described.get("unreachableUrl") or described["url"] + described.get("urlFragment", "")
+            )
+            frame.takes_payment = False
+            self._forget(frame)
+        elif name == "Page.navigatedWithinDocument":
+            self.get(params["frameId"]).url = str(params["url"])
+        elif name == "Page.frameStartedLoading" or (
+            name == "Page.frameRequestedNavigation" and params["disposition"] == "currentTab"
+        ):
+            self.get(params["frameId"]).loading = name == "Page.frameStartedLoading" or str(
+                params["url"]
+            ).startswith("http")
+        elif name in ("Page.frameStoppedLoading", "Page.downloadWillBegin") and params["frameId"] in self.all:
+            self.all[params["frameId"]].loading = False

@@ -1,0 +1,82 @@
+"""Keys by name, as the protocol wants them."""
+
+from typing import Any, NamedTuple
+
+from fumehood.errors import UsageError
+
+_MODIFIERS = {"alt": 1, "control": 2, "ctrl": 2, "meta": 4, "cmd": 4, "shift": 8}
+_CODES = {
+    "Backspace": 8,
+    "Tab": 9,
+    "Enter": 13,
+    "Escape": 27,
+    "Space": 32,
+    "PageUp": 33,
+    "PageDown": 34,
+    "End": 35,
+}
+_CODES |= {
+    "Home": 36,
+    "ArrowLeft": 37,
+    "ArrowUp": 38,
+    "ArrowRight": 39,
+    "ArrowDown": 40,
+    "Insert": 45,
+    "Delete": 46,
+}
+_CODES |= {f"F{number}": 111 + number for number in range(1, 13)}
+_NAMES = {name.lower(): name for name in _CODES} | {
+    "return": "Enter",
+    "esc": "Escape",
+    " ": "Space",
+    "\n": "Enter",
+    "\t": "Tab",
+}
+_NAMES |= {way: f"Arrow{way.capitalize()}" for way in ("left", "up", "right", "down")}
+
+
+class Key(NamedTuple):
+    name: str
+    modifiers: int = 0
+
+    @classmethod
+    def parse(cls, text: str) -> "Key":
+        """Such as "Enter", "a" or "Control+Shift+ArrowLeft"."""
+        held, _, last = str(text)[:-1].rpartition("+")
+        last += str(text)[-1:]
+        modifiers = [_MODIFIERS.get(each.lower()) for each in held.split("+")] if held else []
+        name = _NAMES.get(last.lower(), last)
+        if None in modifiers or not (name in _CODES or (len(name) == 1 and name.isprintable())):
+            raise UsageError(f"{text!a} is not a key; give one such as Enter, Tab, ArrowDown, a or Control+a")
+        return cls(name, sum(set(filter(None, modifiers))))
+
+    @property
+    def uses_clipboard(self) -> bool:
+        if self.name in ("Insert", "Delete"):
+            return bool(self.modifiers & (8 | 2 * (self.name == "Insert")))
+        return bool(self.modifiers & 6) and self.name.lower() in ("c", "v", "x")
+
+    @property
+    def leaves_text_alone(self) -> bool:
+        return self.name in ("Enter", "Tab", "Escape")
+
+    def events(self) -> list[dict[str, Any]]:
+        name = self.name
+        is_plain = name.isascii() and name.isalnum() and len(name) == 1
+        code = (
+            (f"Digit{name}" if name.isdigit() else f"Key{name.upper()}")
+            if is_plain
+            else name * (name in _CODES)
+        )
+        text = {"Enter": "\r", "Space": " "}.get(name, name * (len(name) == 1)) * (not self.modifiers & 7)
+        common = {
+            "key": " " if name == "Space" else name,
+            "code": code,
+            "modifiers": self.modifiers,
+            "windowsVirtualKeyCode": ord(name.upper()) if is_plain else _CODES.get(name, 0),
+        }
+        text = text.upper() if self.modifiers & 8 else text
+        return [
+            common | {"type": "keyDown" if text else "rawKeyDown", "text": text},
+            common | {"type": "keyUp"},
+        ]
