@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+import threading
 import tomllib
 
 import pexpect
@@ -78,6 +79,29 @@ def test_stop_takes_one_run_or_all_and_cuts_open_connections(net, state):
     with pytest.raises(SandboxError, match="fumehood stop"):
         boxes[2].exec("true")
     assert (cli("stop", "--all").returncode, cli("stop").returncode) == (0, 2)
+
+
+def test_stop_all_catches_a_run_that_is_still_starting(project, state, tmp_path):
+    slow = f"touch {tmp_path}/asked; until [ -e {tmp_path}/go ]; do sleep 0.01; done; echo dummy-key"
+    write(project, {"p.toml": f'[secrets.K]\ncommand = ["sh", "-c", "{slow}"]'})
+    with subprocess.Popen([*FUMEHOOD, "exec", "--policy", "p.toml", "echo", "ran"], **PIPES) as run:
+        assert soon((tmp_path / "asked").exists)
+        cli("stop", "--all")
+        (tmp_path / "go").touch()
+        assert run.communicate()[0] == b""
+    assert cli("exec", "--policy", "p.toml", "echo", "ran").stdout == "ran\n"
+
+
+def test_stop_ends_the_sandbox_of_an_owner_that_does_not_answer(state):
+    box, stuck = Sandbox(), threading.Event()
+    box.spawn("sh -c 'sleep 100; :' unanswered")
+    assert soon(lambda: is_running("unanswered"))
+    box._core._loop.call_soon_threadsafe(stuck.wait, 20)
+    said = cli("stop", box.id).stderr
+    gone = soon(lambda: not is_running("unanswered"))
+    stuck.set()
+    box.close()
+    assert (gone, "by force" in said) == (True, True)
 
 
 def test_a_revoke_that_fails_is_reported_and_a_normal_end_revokes_nothing(state, tmp_path, monkeypatch):

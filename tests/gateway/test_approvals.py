@@ -72,6 +72,13 @@ def test_what_cannot_be_shown_is_said(net, prices):
         assert waiting(box)[0].not_shown == "104 more fields and the end of 1 long field"
 
 
+def test_numbers_and_bytes_are_shown_as_they_are_sent(net, prices):
+    with Sandbox(prices(WAITING)) as box:
+        box.spawn(post(net, "prices?v=%b5", '{"v": 1.000000000000000000005551234}'))
+        fields = waiting(box)[0].fields
+    assert (fields["?v"], fields["v"]) == ("\\xb5", "1.000000000000000000005551234")
+
+
 def boom(_):
     raise RuntimeError
 

@@ -84,14 +84,20 @@ def test_a_connection_that_is_already_open_asks_too(net, shop, how, approved):
     }
     asked = []
     network = {"tunnel" if how == "tunnel" else "write": [f"c.test:{port}"]}
-    with Sandbox(shop(None, network), approver=lambda each: asked.append(each.action) or approved) as box:
+    with Sandbox(
+        shop(None, network), approver=lambda each: asked.append(each.action + each.not_shown) or approved
+    ) as box:
         pipe = box.spawn(f"cat > /dev/tcp/c.test/{port}")
         pipe.write(starts[how] + "before")
         assert soon(lambda: b"before" in arrived)
         ok(box, f"curl -sf {net.a.url}")
         pipe.write("orders")
         assert soon(lambda: b"orders" in arrived if approved else box.refusals())
-    assert (b"orders" in arrived, len(asked), "already open" in asked[0]) == (approved, 1, True)
+    assert (b"orders" in arrived, len(asked), "already open" in asked[0] and "from now on" in asked[0]) == (
+        approved,
+        1,
+        True,
+    )
 
 
 def test_a_job_shares_its_marks_and_budgets(net, shop):
@@ -216,7 +222,7 @@ def test_with_private_data_a_preset_serves_what_is_locked(net, shop, project):
     write(project, {"requirements.txt": "Tiny_Lib[x]==1.0 \\\n  --hash=sha256:00\nloose>=2\n"})
     net.site("pypi.org", "https", 443, "127.0.0.3")
     pins = {"a.test": "127.0.0.1"} | dict.fromkeys(("pypi.org", "files.pythonhosted.org"), "127.0.0.3")
-    files = "files.pythonhosted.org/packages/ab/cd/ef"
+    files = "files.pythonhosted.org/packages/ab/cd/" + "e" * 60
     urls = [
         "pypi.org/simple/tiny-lib/",
         f"{files}/tiny_lib-1.0-py3-none-any.whl",

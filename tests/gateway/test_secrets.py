@@ -332,6 +332,7 @@ def test_env_files(shop, project, start, mode):
             "EMPTY=",
         ]
         assert ok(box, "echo MORE=1 >> .env; git status --short 2>/dev/null; true") == ""
+        assert (box.withheld.get(".env") == "tracked credential") == (start != "true")
     assert (box.changes().files, box.changes().ignored) == ([], [])
     assert (project / ".env").read_bytes() == ENV.encode()
 
@@ -361,6 +362,19 @@ def test_operations_through_the_real_gateway(net, shop):
         ):
             assert ok(box, f"{STATUS} {refused}") == "403"
     assert [seen.body for seen in net.a.seen] == [b'{"query": "{ orders }"}'] * 3
+
+
+def test_the_server_gets_the_content_type_that_was_judged(net, shop):
+    with Sandbox(shop(allow=[{"operation": "POST /", "json": {"n": 1}}])) as box:
+        send = f"""{STATUS} {JSON} -d '{{"n": 1, "x": "&n=9&"}}' {net.a.url}"""
+        assert ok(box, f"{send} -H 'Content-Type: application/x-www-form-urlencoded'") == "400"
+        assert ok(box, f"{send} -H 'Connection: content-type'") == "200"
+    assert [seen.headers["Content-Type"] for seen in net.a.seen] == ["application/json"]
+
+
+def test_a_prompt_without_a_line_break_still_arrives(shop):
+    with Sandbox(shop()) as box:
+        assert box.spawn("printf 'Name: '; read name", timeout=20).stdout.read() == b"Name: "
 
 
 ORDERS = '{"orders": [{"total": 0.10, "id": 123456789012345678901, "customer": {"name": "A", "phone": "555"}}], "phone": "shop"}'

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from fumehood import Policy, PolicyError
 from fumehood.policy.actions import Action, State
 from fumehood.policy.decide import decide
-from fumehood.policy.packages import file_at
+from fumehood.policy.packages import Locked, file_at, package
 from fumehood.policy.payload import Payload
 
 OPEN = {"write": ["*", "api.test"], "tunnel": ["*:443"]}
@@ -161,6 +161,60 @@ def test_ask_wins_over_a_wider_allow_in_any_spelling(path):
     lists = {"allow": ["POST /v1/**"], "ask": ["POST /v1/prices"]}
     assert verdict(call(f"POST {path}"), **lists) == "ask"
     assert verdict(call("POST /v1/notes"), **lists) == "allow"
+
+
+def test_a_yes_for_the_run_never_covers_an_entry_that_asks_each_time():
+    lists = {"ask": [{"operation": "POST /v1/**", "for_run": True}, "POST /v1/refunds", "POST /**"]}
+    assert [
+        bool(judge(call(f"POST /v1/{path}"), **lists).asks[0].grant)
+        for path in ("replies", "refunds", "Refunds/")
+    ] == [True, False, False]
+
+
+def test_many_fragments_and_aliases_without_terms():
+    query = "{...A}" * 1000 + "fragment A on Q{" + " ".join(f"...f{n}" for n in range(1000)) + " orders}"
+    assert (
+        verdict(
+            call("POST /graphql", {"query": query}),
+            read=[{"operation": "POST /graphql", "graphql": {"type": "query"}}],
+        )
+        == "allow"
+    )
+    lists = {"read": ["POST /graphql"], "drop_fields": ["customer.phone"]}
+    assert [
+        verdict(call("POST /graphql", {"query": f"{{customer{{{field}}}}}"}), **lists)
+        for field in ("phone", "p:#x\nphone")
+    ] == ["allow", "deny"]
+
+
+FILES = "files.pythonhosted.org/packages/ab/cd/" + "e" * 60
+
+
+@pytest.mark.parametrize(
+    ("url", "when_locked", "when_private"),
+    [
+        (f"{FILES}/six-1.16.0-py3-none-any.whl", "allow", "allow"),
+        ("pypi.org/simple/other/", "allow", "ask"),
+        ("registry.npmjs.org/ms/-/ms-2.1.3.tgz", "allow", "allow"),
+        ("files.pythonhosted.org/packages/DATA/six-1.16-py3-none-any.whl", "ask", "ask"),
+        ("registry.npmjs.org/DATA/ms/-/ms-2.1.3.tgz", "ask", "ask"),
+        ("proxy.golang.org/a.test/m/@v/DATA.info", "allow", "ask"),
+        (f"{FILES}/evil-v1.0.egg", "ask", "ask"),
+        ("registry.npmjs.org/evil/-/evil-1.0.0.tgz;x", "ask", "ask"),
+    ],
+)
+def test_only_what_is_locked_goes_unasked_at_a_registry(url, when_locked, when_private):
+    named = [package("python", "six", "1.16.0"), package("node", "ms", "2.1.3"), package("go", "a.test/m")]
+    host, _, path = url.partition("/")
+    action, presets = call(f"GET /{path}", host=host), {"presets": ["python", "node", "go"]}
+    locked = Locked(frozenset(named))
+    assert (
+        decide([Policy(network=presets | {"packages": "locked"})], State(locked=locked), action).verdict
+        == when_locked
+    )
+    assert (
+        decide([Policy(network=presets)], State(locked=locked, private={"x"}), action).verdict == when_private
+    )
 
 
 def test_a_narrower_entry_is_an_exception_to_ask():

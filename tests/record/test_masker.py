@@ -31,7 +31,7 @@ def masker(*secrets):
 def streamed(made, data, step, **options):
     masking = Masking(made, **options)
     return b"".join(masking.feed(data[at : at + step]) for at in range(0, len(data), step)) + masking.feed(
-        b"", last=True
+        b"", flush=True
     )
 
 
@@ -62,10 +62,18 @@ def test_where_a_stream_is_cut_makes_no_difference(secrets, data, step, same_len
 
 
 @given(SECRET, st.integers(1, 5))
-def test_a_terminal_shows_at_most_three_bytes_of_a_secret(secret, step):
-    shown = streamed(masker(secret), secret.encode(), step, lead=3)
-    assert shown.endswith(b"*****")
-    assert len(shown) <= 8
+def test_what_is_held_back_says_nothing_of_the_secret(secret, length):
+    def seen(guess):
+        masking = Masking(masker(secret))
+        return len(masking.feed(guess)), masking.is_holding, len(masking.feed(b"", flush=True))
+
+    assert seen(secret.encode()[:length]) == seen(b"z" * length)
+
+
+@given(SECRET, st.integers(1, 5))
+def test_after_a_pause_the_rest_of_a_secret_is_still_masked(secret, cut):
+    masking, raw = Masking(masker(secret)), secret.encode()
+    assert masking.feed(raw[:cut], flush=True) + masking.feed(raw[cut:], flush=True) == raw[:cut] + b"*****"
 
 
 def test_masks_do_not_nest_and_other_text_passes_at_once():

@@ -8,7 +8,7 @@ import click
 from fumehood.cli.app import NO
 from fumehood.cli.output import say, show, show_json
 from fumehood.errors import ApprovalError, SandboxError, UsageError
-from fumehood.record.control import Call, live_runs
+from fumehood.record.control import Call, end_by_force, live_runs, stop_all_marker
 from fumehood.record.freeze import is_frozen, set_frozen
 from fumehood.record.home import state_home
 from fumehood.text import count, one_line
@@ -19,7 +19,10 @@ def described(approval: Mapping[str, Any]) -> Iterator[str]:
     for name, value in approval["fields"].items():
         yield f"  | {name} = {value}"
     if approval["not_shown"]:
-        yield f"  NOT SHOWN: {approval['not_shown']}; the body has {approval['body_size']:,} bytes"
+        yield (
+            f"  NOT SHOWN: {approval['not_shown']}"
+            + f"; the body has {approval['body_size']:,} bytes" * bool(approval["body_size"])
+        )
     if approval["page"]:
         yield f"  from a page of {approval['page']}" + f", pictured in {approval['screenshot']}" * bool(
             approval["screenshot"]
@@ -93,6 +96,8 @@ def stop_command(run: str | None, everything: bool) -> int:
     if (run is not None) == everything:
         raise UsageError("name one run, or use --all")
     home, code = state_home(), 0
+    if everything:
+        stop_all_marker(home).touch()
     live = live_runs(home)
     calls = [Call(home, each, do="stop") for each in (live if run is None else [_named(run, live)])]
     for call in calls:
@@ -102,7 +107,10 @@ def stop_command(run: str | None, everything: bool) -> int:
         try:
             stopped += [call] if call.reply() else []
         except SandboxError as error:
-            say(str(error))
+            end_by_force(home, call.run)
+            say(
+                f"{error}. Its sandbox has been ended by force; its secrets are not revoked until the owner answers"
+            )
             code = NO
     say(f"stopped {count(len(stopped), 'run')}" if stopped or everything else "that run is not going")
     for call in stopped:

@@ -135,6 +135,9 @@ class Desk:
     def _describe(self, held: _Held) -> Approval:
         action, masker, payload = held.action, self._job.masker, held.action.payload
         fields, not_shown = fields_of(action, masker)
+        unseen = (
+            action.kind in ("tunnel", "host_port") or action.upgrade or (action.under_way and not payload)
+        )
         more = " (already open)" * action.under_way + " (a WebSocket)" * action.upgrade
         return Approval(
             held.id,
@@ -146,7 +149,16 @@ class Desk:
             one_line(masker.text(action.origin + action.target), 4000) if action.method else "",
             one_line(masker.text(held.decision.reason), 1000),
             fields,
-            " and ".join(filter(None, (not_shown, "the end of its path" * (len(str(action)) > 4000)))),
+            " and ".join(
+                filter(
+                    None,
+                    (
+                        not_shown,
+                        "all that it sends from now on" * unseen,
+                        "the end of its path" * (len(str(action)) > 4000),
+                    ),
+                )
+            ),
             len(payload.body) if payload else 0,
             payload.digest if payload else "",
             held.expires,

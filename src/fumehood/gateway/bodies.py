@@ -21,6 +21,10 @@ class Bodies:
     def __init__(self) -> None:
         self.held = 0
 
+    @property
+    def is_spent(self) -> bool:
+        return self.held > _MOST_HELD
+
 
 class HeldBody:
     def __init__(self, allowance: Bodies, client: Connection, head: Head) -> None:
@@ -44,7 +48,7 @@ class HeldBody:
                 body += data
                 self._size += len(data)
                 self._allowance.held += len(data)
-                if self._size > LARGEST or self._allowance.held > _MOST_HELD:
+                if self._size > LARGEST or self._allowance.is_spent:
                     raise BadMessage(
                         "a body that must be judged can have 32MiB, and all such bodies 256MiB together"
                     )

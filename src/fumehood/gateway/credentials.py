@@ -20,11 +20,11 @@ from fumehood.record.recorder import Recorder
 
 # With a key of its own, an agent could act in an attacker's account and leave data there.
 _CREDENTIAL_HEADER = re.compile(
-    r".*(authorization|cookie|apikey|accesskey|subscriptionkey|secret|password|credential).*|x?auth(?!or).*|x?token"
+    r".*(authorization|cookie|apikey|accesskey|subscriptionkey|secret|password|credential).*|x?auth(?!or).*|x?token|xkey"
     r"|.*(auth|access|private|session|security|api|bearer|vault)token"
 )
 _CREDENTIAL_FIELDS = frozenset(
-    ("accesstoken", "apikey", "authtoken", "privatetoken", "oauthtoken", "clientsecret")
+    ("token", "apitoken", "accesstoken", "apikey", "authtoken", "privatetoken", "oauthtoken", "clientsecret")
 )
 _TOKEN_MARGIN = 0.9  # of its lifetime
 
@@ -55,14 +55,16 @@ class Credentials:
         except SecretError as error:
             raise Unreachable(f"the request was not sent: {error}") from None
         strips = service.has_credentials
-        ours = set(map(loose, added))
+        ours = set(map(loose, (*added, *service.strip)))
         kept = [
             header
             for header in headers
             if (name := loose(header[0].decode())) not in ours
             and not (strips and _CREDENTIAL_HEADER.fullmatch(name))
         ]
-        target = _with_fields(target, fields, _CREDENTIAL_FIELDS if strips else frozenset())
+        target = _with_fields(
+            target, fields, (_CREDENTIAL_FIELDS if strips else frozenset()).union(map(loose, service.strip))
+        )
         return target, kept + [(name.encode(), value.encode()) for name, value in added.items()]
 
     async def _basic(self, user: str, password: str, *, form_encoded: bool = False) -> str:

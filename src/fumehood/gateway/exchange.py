@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from fumehood.gateway import messages, replies
+from fumehood.gateway.bodies import Bodies
 from fumehood.gateway.credentials import Credentials
 from fumehood.gateway.judge import Judge, Passage, Refused
 from fumehood.gateway.messages import BadMessage, Head, Headers
@@ -24,6 +25,7 @@ class Exchange:
     def __init__(
         self,
         judge: Judge,
+        bodies: Bodies,
         client: Connection,
         server: Connection,
         head: Head,
@@ -35,6 +37,7 @@ class Exchange:
         self.answering = False  # the reply has begun, so it is too late for one of ours
         self.server_reusable = False
         self._judge = judge
+        self._bodies = bodies
         self._client = client
         self._server = server
         self._head = head
@@ -167,7 +170,7 @@ class Exchange:
                 passage.replied(media_type(reply.values.get(b"content-type", b"").decode("latin-1")))
             if self._filtered:
                 body, length = await replies.filtered(
-                    self._filtered, self._judge.job.masker, reply, body, length
+                    self._filtered, self._judge.job.masker, reply, body, length, self._bodies
                 )
             if length < 0:
                 body = self._counted(body, passage)

@@ -1,6 +1,7 @@
 """What a request carries, laid out for the person who must judge it."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,8 +23,6 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, str]]:
         for index, item in enumerate(value):
             yield from _leaves(item, f"{name}[{index}]")
     else:
-        import json
-
         yield name or "body", value if isinstance(value, str) else json.dumps(value)
 
 
@@ -47,7 +46,8 @@ def _body(payload: Payload) -> list[tuple[str, str]]:
     if len(payload.body) <= _LARGEST_PARSED:
         with contextlib.suppress(Ambiguous, RecursionError):
             if is_json(payload.kind):
-                return list(_leaves(payload.json, ""))
+                _ = payload.json  # refuses a repeated key; numbers are then shown digit for digit
+                return list(_leaves(json.loads(payload.body, parse_float=str, parse_int=str), ""))
         if payload.kind == "application/x-www-form-urlencoded" and b"=" in payload.body[:_LONGEST_NAME]:
             return pairs(payload.body.decode(errors="backslashreplace"))
         if payload.kind == "multipart/form-data" and (parts := _parts(payload.body)):

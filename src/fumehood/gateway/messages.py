@@ -22,6 +22,9 @@ _ONE_HOP = frozenset(
     b"te trailer transfer-encoding upgrade http2-settings".split()
 ) | {OWN_HEADER}
 
+# How a body is read turns on these, so the server must get exactly those that were judged.
+_OF_THE_BODY = frozenset((b"content-type", b"content-encoding"))
+
 Headers = list[tuple[bytes, bytes]]
 
 
@@ -75,7 +78,9 @@ class Head:
 
     def passed_on(self) -> Headers:
         """The headers that are meant for the far end."""
-        dropped = _ONE_HOP.union(self._options()) if b"connection" in self.values else _ONE_HOP
+        dropped = (
+            _ONE_HOP.union(set(self._options()) - _OF_THE_BODY) if b"connection" in self.values else _ONE_HOP
+        )
         return [header for header in self.headers if header[0].lower() not in dropped]
 
 
@@ -96,6 +101,11 @@ def parse_head(data: bytes, *, request: bool) -> Head:
     head.old = version == "1.0"
     if isinstance(parser, httptools.HttpRequestParser):
         head.method = parser.get_method().decode()
+        if (
+            b"content-type" in head.values
+            and sum(name.lower() == b"content-type" for name, _ in head.headers) > 1
+        ):
+            raise BadMessage("it has two content types")
     else:
         head.status = parser.get_status_code()
     return head

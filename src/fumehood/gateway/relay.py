@@ -211,7 +211,9 @@ class Relay:
             action = await self._with_context(action, body)
         passage = await self._reach(action, body)
         assert self._server
-        self._exchange = Exchange(self._judge, self._client, self._server, head, action, passage, service)
+        self._exchange = Exchange(
+            self._judge, self._parts.bodies, self._client, self._server, head, action, passage, service
+        )
         stays = await self._exchange.run(self._parts.upstream, self._parts.credentials)
         if not self._exchange.server_reusable:
             self._hang_up()

@@ -1,5 +1,6 @@
 """What a service's reply goes through before the sandbox sees it."""
 
+import asyncio
 import struct
 import zlib
 from collections.abc import AsyncIterator, Sequence
@@ -9,12 +10,13 @@ from typing import Any
 import msgspec
 
 from fumehood.gateway import messages
+from fumehood.gateway.bodies import Bodies
 from fumehood.gateway.messages import BadMessage, Head, Headers
 from fumehood.gateway.streams import Connection
 from fumehood.gateway.upstream import Unreachable
 from fumehood.policy.payload import is_json, media_type
 from fumehood.policy.services import Service
-from fumehood.record.masker import Masker, Masking
+from fumehood.record.masker import PAUSE_SECONDS, Masker, Masking
 from fumehood.threads import offload
 
 Body = AsyncIterator[bytes]
@@ -47,7 +49,7 @@ def masked_head(masker: Masker, reply: Head) -> None:
 
 
 async def filtered(
-    service: Service, masker: Masker, reply: Head, body: Body, length: int
+    service: Service, masker: Masker, reply: Head, body: Body, length: int, allowance: Bodies
 ) -> tuple[Body, int]:
     """The body as the sandbox may have it, and its length. A mask is as long as what it covers."""
     coding, changed = reply.values.get(b"content-encoding", b"identity").lower(), False
@@ -59,7 +61,7 @@ async def filtered(
         )
     kind = media_type(reply.values.get(b"content-type", b"").decode("latin-1"))
     if service.drop_fields and (is_json(kind) or kind not in (service.content_types or ())):
-        edited = await offload(_without, await _whole(body), service.drop_fields, reply.status)
+        edited = await _edited(body, service.drop_fields, reply.status, allowance)
         body, length, changed = messages.as_body(edited), len(edited), True
     if changed:
         reply.headers = [header for header in reply.headers if header[0].lower() not in _ABOUT_THE_BYTES]
@@ -87,22 +89,37 @@ async def _inflated(body: Body) -> Body:
 
 
 async def _masked(body: Body, masking: Masking) -> Body:
-    async for data in body:
-        if safe := masking.feed(data):
+    async def following() -> bytes:
+        return await anext(body, b"")
+
+    while True:
+        coming = asyncio.ensure_future(following())
+        try:
+            paused = masking.is_holding and not (await asyncio.wait([coming], timeout=PAUSE_SECONDS))[0]
+            if paused and (rest := masking.feed(b"", flush=True)):
+                yield rest
+            data = await coming
+        finally:
+            coming.cancel()
+        if safe := masking.feed(data, flush=not data):
             yield safe
-    if rest := masking.feed(b"", last=True):
-        yield rest
+        if not data:
+            return
 
 
-async def _whole(body: Body) -> bytearray:
+async def _edited(body: Body, paths: Sequence[str], status: int, allowance: Bodies) -> bytes:
     whole = bytearray()
-    async for data in body:
-        whole += data
-        if len(whole) > LARGEST_EDITED:
-            raise Unreachable(
-                "the reply was withheld: over 64MiB is too large for drop_fields; ask for less at a time"
-            )
-    return whole
+    try:
+        async for data in body:
+            whole += data
+            allowance.held += len(data)
+            if len(whole) > LARGEST_EDITED or allowance.is_spent:
+                raise Unreachable(
+                    "the reply was withheld: over 64MiB is too large for drop_fields; ask for less at a time"
+                )
+        return await offload(_without, whole, paths, status)
+    finally:
+        allowance.held -= len(whole)
 
 
 def _without(data: bytearray, paths: Sequence[str], status: int) -> bytes:

@@ -24,6 +24,7 @@ class Secrets:
         self._masker = masker
         self._values: dict[str, tuple[str, float]] = {}  # with the time until which each is good
         self._typed: dict[str, Masker] = {}
+        self._ever: dict[str, dict[str, None]] = {}  # a renewed secret's earlier values may still be valid
         self._renewing = asyncio.Lock()
         for name in policy.secrets:
             self._load(name)
@@ -67,6 +68,7 @@ class Secrets:
         except SecretError as error:
             raise SecretError(f"the secret {name}: {error}") from None
         self._masker.add(value)
+        self._ever.setdefault(name, {})[value] = None
         self._values[name] = value, started + (self._policy.secrets[name].ttl or math.inf)
 
     async def fill(self, template: str) -> str:
@@ -102,10 +104,10 @@ class Secrets:
         """Blocks. Each command gets its secret on standard input. Returns, by secret, what went wrong."""
         outcomes: dict[str, str | None] = {}
         for name, secret in self._policy.secrets.items():
-            try:
-                if secret.revoke:
-                    self._commands.run(secret.revoke, stdin=self._values[name][0].encode())
-                    outcomes[name] = None
-            except SecretError as error:
-                outcomes[name] = str(error)
+            for value in reversed(self._ever[name]) if secret.revoke else ():
+                try:
+                    self._commands.run(secret.revoke, stdin=value.encode())
+                    outcomes.setdefault(name, None)
+                except SecretError as error:
+                    outcomes[name] = str(error)
         return outcomes

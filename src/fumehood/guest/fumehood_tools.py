@@ -41,4 +41,10 @@ def call(name: str, /, **arguments: Any) -> Any:
 def __getattr__(name: str) -> Callable[..., Any]:
     if name.startswith("__"):
         raise AttributeError(name)
-    return lambda **arguments: call(name, **arguments)
+
+    def tool(*unnamed: Any, **arguments: Any) -> Any:
+        if unnamed:
+            raise TypeError(f"the tool {name} takes its arguments by name; describe() lists them")
+        return call(name, **arguments)
+
+    return tool

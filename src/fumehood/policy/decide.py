@@ -105,7 +105,7 @@ def _decide(policy: Policy, state: State, action: Action) -> Decision:
         decision = replace(decision, package=package)
     asks = [*decision.asks, *job.other_asks(policy, state, action, decision, named[1] if named else None)]
     if sources := job.exposed(policy, state, action):
-        if job.is_locked(state, action, decision.package):
+        if job.is_locked(state, action):
             decision = replace(decision, scrub=AS_LOCKED)
         else:
             asks.append(job.flow(action, sources))

@@ -13,12 +13,32 @@ _FILES: tuple[tuple[Ecosystem, str], ...] = (
     ("rust", r".*/crates/([\w-]+)/([^/]+)/download"),
     ("rust", r".*/([\w-]+?)-(\d+\.\d+\.[^/]+)\.crate"),
 )
-# Pages that describe a package, on the presets' own hosts.
-_PAGES: dict[str, str] = {
-    "python": r"/simple/([^/]+)/?|/packages/.*/([\w.]+)-\d[^/]*\.whl\.metadata",
-    "node": r"/((?:@[^/]+/)?[^/]+)",
-    "rust": r"/(?:\w|[\w-]{1,2}/[\w-]{1,2})/([\w-]+)",
-    "go": r"/(.+)/@v/(?:list|[^/]+\.(?:info|mod))",
+# The presets' own hosts, exactly: a package's file, or a page about it. No part of these is free text.
+_PYPI_FILE = r"/packages/[0-9a-f]{2}/[0-9a-f]{2}/[0-9a-f]{60}/"
+_WHEEL = r"(?P<name>[\w.]+)-(?P<version>\d[\w.!+]*)(?:-\d\w{0,8})?(?:-[a-z0-9_.]{1,100}){3}\.whl"
+_NODE_NAME = r"(?P<name>(?:@[\w.~-]+/)?(?P<bare>[\w.~-]+))"
+_PAGES = {
+    "python": (
+        r"/simple/(?P<name>[\w.-]+)/?",
+        r"/pypi/(?P<name>[\w.-]+)(?:/(?P<version>[^/]+))?/json",
+        rf"{_PYPI_FILE}{_WHEEL}\.metadata",
+    ),
+    "node": (f"/{_NODE_NAME}",),
+    "rust": (r"/(?:[123]|3/\w|[\w-]{2}/[\w-]{2})/(?P<name>[\w-]+)",),
+    "go": (
+        r"/(?P<name>.+)/(?:@v/list|@latest)",
+        r"/(?P<name>.+)/@v/(?P<version>[^/]+)\.(?:info|mod)",
+        r"/lookup/(?P<name>.+)@(?P<version>[^/]+)",
+    ),
+}
+_EXACT_FILES = {
+    "python": (_PYPI_FILE + _WHEEL, _PYPI_FILE + r"(?P<name>[\w.-]+)-(?P<version>\d[^/-]*)\.(?:tar\.gz|zip)"),
+    "node": (rf"/{_NODE_NAME}/-/(?P=bare)-(?P<version>[^/]+)\.tgz",),
+    "rust": (
+        r"/crates/(?P<name>[\w-]+)/(?P<version>[^/]+)/download",
+        r"/crates/(?P<name>[\w-]+)/(?P=name)-(?P<version>[^/]+)\.crate",
+    ),
+    "go": (r"/(?P<name>.+)/@v/(?P<version>[^/]+)\.zip",),
 }
 _LONGEST_PATH = 1000
 
@@ -55,11 +75,19 @@ def file_at(path: str) -> Package | None:
     return None
 
 
-def page_at(ecosystem: str, path: str) -> Package | None:
-    match = (
-        len(path) <= _LONGEST_PATH and ecosystem in _PAGES and re.fullmatch(_PAGES[ecosystem], unquote(path))
-    )
-    return package(ecosystem, match[match.lastindex or 1]) if match else None
+def _exactly(layouts: tuple[str, ...], ecosystem: str, path: str) -> Package | None:
+    for layout in layouts if len(path) <= _LONGEST_PATH else ():
+        if match := re.fullmatch(layout, unquote(path), re.ASCII):
+            return package(ecosystem, match["name"], match.groupdict().get("version") or "")
+    return None
+
+
+def registry_page(ecosystem: str, path: str) -> Package | None:
+    return _exactly(_PAGES.get(ecosystem, ()), ecosystem, path)
+
+
+def registry_file(ecosystem: str, path: str) -> Package | None:
+    return _exactly(_EXACT_FILES.get(ecosystem, ()), ecosystem, path)
 
 
 class Locked(NamedTuple):

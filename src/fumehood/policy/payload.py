@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl
 
 _FORMS = ("", "application/x-www-form-urlencoded")
 _METHOD_FIELD = r"(?i)\s*[_.\[ ]method(\[.*)?"  # PHP reads several characters as an underscore
-_MOST_TOKENS = 50_000
+_MOST_TOKENS = 15_000  # in all of a request's documents; parsing holds up the gateway
 _GRAPHQL_KEYS = {"query", "variables", "operationName"}
 
 
@@ -20,7 +20,6 @@ class Ambiguous(Exception):
 class Graphql(NamedTuple):
     types: frozenset[str]
     fields: frozenset[str]  # at the root, of every operation in the document, whichever is asked for
-    renamed: frozenset[str]  # at any depth: fields that come back under an alias
 
 
 def media_type(header: str) -> str:
@@ -32,7 +31,7 @@ def is_json(kind: str) -> bool:
 
 
 def pairs(text: str) -> list[tuple[str, str]]:
-    return parse_qsl(text, keep_blank_values=True, errors="replace")
+    return parse_qsl(text, keep_blank_values=True, errors="backslashreplace")
 
 
 def loose(name: str) -> str:
@@ -67,7 +66,7 @@ class Payload:
         self.kind = media_type(content_type)
         charsets = re.findall(r'(?i)charset\s*=\s*"?([^\s";]*)', content_type)
         foreign = any(each.lower() not in ("utf-8", "utf8", "us-ascii") for each in charsets)
-        self._opaque = encoded or foreign or "," in self.kind
+        self._opaque = encoded or foreign or "," in content_type.partition('"')[0]
 
     @staticmethod
     def can_override(content_type: str) -> bool:
@@ -147,6 +146,14 @@ class Payload:
             else [item for each in found for item in (each if isinstance(each, list) else [each])]
         )
 
+    def renames(self) -> set[str]:
+        """The names that stand after a colon in any text of the request, as an aliased GraphQL field does."""
+        texts = [value for _, value in pairs(self.query)]
+        if self.body:
+            calls = self._calls() if is_json(self.kind) else [{"query": self._text()}]
+            texts += [str(call.get("query", "")) for call in calls]
+        return {name for text in texts for name in re.findall(r":(?:[\s,\ufeff]|#[^\n\r]*+)*+(\w+)", text)}
+
     def _calls(self) -> list[Any]:
         calls = self.json if isinstance(self.json, list) else [self.json]
         if not calls or not all(isinstance(call, dict) for call in calls):
@@ -175,45 +182,56 @@ class Payload:
                 raise Ambiguous("it has more than a GraphQL document and its variables")
         return [call.get("query") for call in calls]
 
-    @functools.cached_property
+    @property
     def graphql(self) -> Graphql:
+        if isinstance(parsed := self._graphql, Ambiguous):
+            raise parsed
+        return parsed
+
+    @functools.cached_property
+    def _graphql(self) -> Graphql | Ambiguous:
+        try:
+            return self._parse_graphql()
+        except Ambiguous as doubt:  # kept, or each entry of a service's lists would parse it again
+            return doubt
+
+    def _parse_graphql(self) -> Graphql:
         from graphql import GraphQLError, language
 
-        types, fields, renamed = set(), set(), set()
-        for text in self._documents():
+        types, fields = set(), set()
+        documents = self._documents()
+        for text in documents:
             try:
-                definitions = language.parse(str(text), no_location=True, max_tokens=_MOST_TOKENS).definitions
+                most = _MOST_TOKENS // len(documents)
+                definitions = language.parse(str(text), no_location=True, max_tokens=max(most, 1)).definitions
+                fragments: dict[str, list[Any]] = {}
+                for each in definitions:
+                    if isinstance(each, language.FragmentDefinitionNode):
+                        fragments.setdefault(each.name.value, []).append(each)
                 for operation in definitions:
                     if isinstance(operation, language.OperationDefinitionNode):
                         types.add(operation.operation.value)
-                        fields |= set(_root_fields(operation, definitions, set()))
-                    renamed |= set(_renamed(operation))
+                        fields |= set(_root_fields(operation, fragments))
             except (GraphQLError, RecursionError):
-                raise Ambiguous("it is not valid GraphQL") from None
+                raise Ambiguous("it is not valid GraphQL, or is too long") from None
         if not types:
             raise Ambiguous("it has no GraphQL operation")
-        return Graphql(frozenset(types), frozenset(fields - {"__typename"}), frozenset(renamed))
+        return Graphql(frozenset(types), frozenset(fields - {"__typename"}))
 
 
 def _selections(node: Any) -> Any:
     return node.selection_set.selections if getattr(node, "selection_set", None) else ()
 
 
-def _root_fields(node: Any, definitions: Any, spread: set[str]) -> Iterator[str]:
+def _root_fields(node: Any, fragments: dict[str, list[Any]]) -> Iterator[str]:
+    """Takes each fragment out as it is read, so the work grows with the document and no faster."""
     for selection in _selections(node):
         if selection.kind == "field":
             yield selection.name.value
-        elif selection.kind == "inline_fragment":
-            yield from _root_fields(selection, definitions, spread)
-        elif (name := selection.name.value) not in spread:
-            spread.add(name)
-            for each in definitions:
-                if each.kind == "fragment_definition" and each.name.value == name:
-                    yield from _root_fields(each, definitions, spread)
-
-
-def _renamed(node: Any) -> Iterator[str]:
-    for selection in _selections(node):
-        if getattr(selection, "alias", None):
-            yield selection.name.value
-        yield from _renamed(selection)
+        else:
+            for each in (
+                [selection]
+                if selection.kind == "inline_fragment"
+                else fragments.pop(selection.name.value, ())
+            ):
+                yield from _root_fields(each, fragments)

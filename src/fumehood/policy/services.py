@@ -100,6 +100,7 @@ class Service(Section, frozen=True):
     max_bytes_out: Size | None = None
     content_types: tuple[MediaType, ...] | None = None
     request_types: tuple[MediaType, ...] | None = None
+    strip: tuple[Text, ...] = ()  # more headers and query fields that carry a client's own key
     drop_fields: tuple[Text, ...] = ()
 
     def __post_init__(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from fumehood.errors import SandboxError
 
-_ANSWER_SECONDS = 5
+_ANSWER_SECONDS = 2
 
 
 @contextlib.contextmanager
@@ -29,6 +29,31 @@ def peer_of(sock: Any) -> tuple[int, int]:
     """The process and the user at the other end."""
     pid, uid, _ = struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return pid, uid
+
+
+def stop_all_marker(home: Path) -> Path:
+    """Touched by `stop --all`, for the runs that are starting and do not listen yet."""
+    return home / "stopped"
+
+
+def _birth(pid: int) -> str:
+    with open(f"/proc/{pid}/stat") as file:
+        return file.read().rpartition(")")[2].split()[19]
+
+
+def leave_handle(scratch: Path, pid: int) -> None:
+    """Name a process whose end ends a compartment, for when the run's owner does not answer."""
+    with contextlib.suppress(OSError), open(scratch / "handles", "a") as file:
+        file.write(f"{pid} {_birth(pid)}\n")
+
+
+def end_by_force(home: Path, run: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        for pid, birth in map(str.split, (home / "live" / run / "handles").read_text().splitlines()):
+            with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+                stack.callback(os.close, handle := os.pidfd_open(int(pid)))
+                if _birth(int(pid)) == birth:  # or the number has gone to another process
+                    signal.pidfd_send_signal(handle, signal.SIGKILL)
 
 
 def live_runs(home: Path) -> list[str]:
@@ -67,6 +92,6 @@ class Call:
             return None
         except TimeoutError:
             raise SandboxError(
-                f"run {self.run} does not answer; it ends if you end its owner, process {self._owner}"
+                f"the owner of run {self.run}, process {self._owner}, does not answer"
             ) from None
         return dict(json.loads(line)) if line else None

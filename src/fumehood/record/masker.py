@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 MASK = b"*****"
+PAUSE_SECONDS = 0.25  # a stream that has been silent for so long is flushed
 SHORTEST = 6  # a shorter secret would mask ordinary text, and so give itself away
 
 
@@ -55,12 +56,14 @@ def forms(value: str) -> set[bytes]:
 class Masker:
     def __init__(self) -> None:
         self._forms: tuple[bytes, ...] = ()
+        self.longest = 0
 
     def __bool__(self) -> bool:
         return bool(self._forms)
 
     def add(self, value: str) -> None:
         self._forms = tuple({*self._forms, *forms(value)})
+        self.longest = max(map(len, self._forms))
 
     def finds(self, data: bytes) -> bool:
         return any(form in data for form in self._forms)
@@ -81,18 +84,8 @@ class Masker:
                 merged.append((start, end))
         return merged
 
-    def unfinished(self, data: bytes) -> int:
-        """Where the longest ending of `data` starts that more bytes could make a secret."""
-        earliest = len(data)
-        for form in self._forms:
-            at = data.find(form[:1], max(len(data) - len(form) + 1, 0), earliest)
-            while at >= 0 and not form.startswith(data[at:]):
-                at = data.find(form[:1], at + 1, earliest)
-            earliest = earliest if at < 0 else at
-        return earliest
-
     def data(self, data: bytes, *, same_length: bool = False) -> bytes:
-        return Masking(self, same_length=same_length).feed(data, last=True) if self.finds(data) else data
+        return Masking(self, same_length=same_length).feed(data, flush=True) if self.finds(data) else data
 
     def text(self, text: str) -> str:
         if not self._forms:
@@ -109,23 +102,30 @@ class Masker:
 
 
 class Masking:
-    """Masks a stream. Only an ending that could become a secret is held back, so all else passes at once."""
+    """Masks a stream. The end of an unfinished line is held back until more comes, or until a flush.
 
-    def __init__(self, masker: Masker, *, same_length: bool = False, lead: int = 0) -> None:
-        """An ending of up to `lead` bytes passes all the same: a terminal must echo each key as it is typed."""
+    What is held never depends on a secret. If only a secret's beginnings were, whoever watched the stream
+    could test guesses and spell it out. After a flush, the rest of a secret is still masked.
+    """
+
+    def __init__(self, masker: Masker, *, same_length: bool = False) -> None:
         self._masker = masker
         self._same_length = same_length
-        self._lead = lead
         self._tail = b""
         self._done = 0  # of the tail, what has been given out
         self._in_mask = False
 
-    def feed(self, data: bytes, *, last: bool = False) -> bytes:
+    @property
+    def is_holding(self) -> bool:
+        return self._done < len(self._tail)
+
+    def feed(self, data: bytes, *, flush: bool = False) -> bytes:
         if not self._masker:
             return data
         buffer = self._tail + data
-        keep = len(buffer) if last else self._masker.unfinished(buffer)
-        until = len(buffer) if len(buffer) - keep <= self._lead else keep
+        keep = max(len(buffer) - self._masker.longest + 1, 0)
+        keep = max(keep, buffer.rfind(b"\n", keep) + 1)
+        until = len(buffer) if flush else keep
         pieces, at = [], self._done
         for start, end in self._masker.spans(buffer):
             if end <= at or start > max(until, at):

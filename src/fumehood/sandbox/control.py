@@ -10,7 +10,7 @@ import msgspec
 
 from fumehood.errors import ApprovalError, FumehoodError
 from fumehood.gateway.approvals import Answer
-from fumehood.record.control import address_in, peer_of
+from fumehood.record.control import address_in, peer_of, stop_all_marker
 
 if TYPE_CHECKING:
     from fumehood.sandbox.session import Session
@@ -22,6 +22,7 @@ class _Request(msgspec.Struct):
     answer: Answer = "no"
 
 
+_STOPPED = "the run was stopped by `fumehood stop`"
 _serving: set[asyncio.Task[None]] = set()
 
 
@@ -46,6 +47,9 @@ def listen(session: "Session") -> None:
 
     loop.add_reader(listener.fileno(), accept)
     session.guest.at_end(close)
+    with contextlib.suppress(FileNotFoundError):
+        if stop_all_marker(session.run.store.home).stat().st_mtime_ns >= session.created_ns:
+            session.stop(_STOPPED)
 
 
 async def _serve(session: "Session", sock: socket.socket) -> None:
@@ -67,7 +71,7 @@ async def _serve(session: "Session", sock: socket.socket) -> None:
             except ApprovalError as error:
                 reply(error=str(error))
         else:
-            session.stop("the run was stopped by `fumehood stop`")
+            session.stop(_STOPPED)
             await session.dead.wait()
             reply(stopped=True)
             await session.close()

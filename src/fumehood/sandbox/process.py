@@ -15,7 +15,7 @@ from fumehood.isolation.guest import Guest, Spawned
 from fumehood.isolation.link import Channel
 from fumehood.policy.sections import CommandLimits
 from fumehood.policy.units import Size
-from fumehood.record.masker import Masker, Masking
+from fumehood.record.masker import PAUSE_SECONDS, Masker, Masking
 from fumehood.sandbox.bridge import Bound, on_loop
 from fumehood.sandbox.results import Result
 from fumehood.text import one_line
@@ -24,7 +24,7 @@ from fumehood.wire import frames
 TIMED_OUT, CANNOT_EXECUTE, NOT_FOUND, KILLED = 124, 126, 127, 137
 _KILL_SECONDS = 10  # a supervisor that cannot end a command in this time is not to be believed
 _TAIL = 8 << 10
-_ECHOED = 3  # of what could be the start of a secret, a terminal shows this much at once
+_ECHO_SECONDS = 0.01  # a terminal must echo each key as it is typed
 MOST_KEPT = Size(256 << 20)  # of one command's output, in the owner's memory
 
 
@@ -55,9 +55,11 @@ def encode(data: str | bytes) -> bytes:
 class AsyncOutput(Bound):
     """A command's stdout or stderr, as it arrives. Iterating gives lines of text."""
 
-    def __init__(self, masking: Masking, *, keep: bool, on_read: Callable[[], None]) -> None:
+    def __init__(self, masking: Masking, pause: float, *, keep: bool, on_read: Callable[[], None]) -> None:
         super().__init__()
         self._masking = masking
+        self._pause = pause
+        self._flushing: asyncio.TimerHandle | None = None
         self._keep = keep
         self._on_read = on_read
         self._data = bytearray()
@@ -70,8 +72,12 @@ class AsyncOutput(Bound):
     def _wants_more(self) -> bool:
         return self._keep or len(self._data) < frames.CHUNK
 
-    def _add(self, data: bytes, *, end: bool = False) -> None:
-        data = self._masking.feed(data, last=end)
+    def _add(self, data: bytes, *, end: bool = False, flush: bool = False) -> None:
+        data = self._masking.feed(data, flush=end or flush)
+        if self._flushing:
+            self._flushing.cancel()
+        if self._masking.is_holding:
+            self._flushing = self._loop.call_later(self._pause, lambda: self._add(b"", flush=True))
         self._data += data
         self._tail = (self._tail + data[-_TAIL:])[-_TAIL:]
         self._ended = self._ended or end
@@ -114,9 +120,9 @@ class AsyncProcess(Bound):
         self, guest: Guest, overseer: Overseer, limits: CommandLimits, *, flags: int, keep_output: bool
     ) -> None:
         super().__init__()
-        lead = _ECHOED if flags & frames.TERMINAL else 0
+        pause = _ECHO_SECONDS if flags & frames.TERMINAL else PAUSE_SECONDS
         self.stdout, self.stderr = (
-            AsyncOutput(Masking(overseer.masker, lead=lead), keep=keep_output, on_read=self._pull)
+            AsyncOutput(Masking(overseer.masker), pause, keep=keep_output, on_read=self._pull)
             for _ in range(2)
         )
         self._flags = flags

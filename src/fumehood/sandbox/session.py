@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 
 from fumehood.errors import FumehoodError, HostError, LimitError, RecordError, SandboxError, WorkspaceError
@@ -55,6 +56,7 @@ class Session:
         self.job = settings.owner.job
         self.masker = self.job.masker
         self.clock = Clock()
+        self.created_ns = time.time_ns()
         self.error: FumehoodError | None = None  # why it ended
         self.dead = asyncio.Event()  # no process of it is left
         self.at_wind_up: list[Callable[[], None]] = []  # blocking work for once it is dead
@@ -141,6 +143,8 @@ class Session:
         self.boundary.judge.on_denial = self._count_denial
         self.job.stoppers.add(self.stop)
         control.listen(self)
+        if self.error:
+            raise self.error
         await self._connect(self.guest, self.workspace.path, environment)
         self.guest.background(self.watchdog.run())
         if not math.isinf(life):

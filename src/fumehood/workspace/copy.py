@@ -113,6 +113,7 @@ class Workspace:
             (self._copy / path).write_bytes(content)
             self._env_files.append(self._copy / path)
             if self._direct or path.startswith(layered):
+                self.volumes = [each for each in self.volumes if each.target != f"{project}/{path}"]
                 self.volumes.append(Volume("own", str(self._copy / path), f"{project}/{path}"))
 
     def _shown(self, written: str, project: str) -> str:

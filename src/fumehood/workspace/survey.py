@@ -49,7 +49,6 @@ class Surveyor:
         self._room = room
         self._size = 0
         self._tracked: set[str] = set()  # files, and every folder above one
-        self._replaced: list[str] = []  # tracked, and covered by something else
         self._gits: list[tuple[str, PrivateGit]] = []
         self._survey = Survey(root)
 
@@ -67,9 +66,7 @@ class Surveyor:
             survey.rules.add("", config.excludes())
         self._walk("", ignored=False, shown=False)
         for prefix, private in self._gits:
-            hidden = [
-                path for path, why in survey.withheld.items() if why == "tracked credential"
-            ] + self._replaced
+            hidden = [path for path, why in survey.withheld.items() if why == "tracked credential"]
             if own := [path.removeprefix(prefix) for path in hidden if path.startswith(prefix)]:
                 private.pretend_present([each for path in own for each in self._tracked_at(prefix, path)])
         return survey
@@ -137,7 +134,7 @@ class Surveyor:
         for entry in entries:
             path = prefix + entry.name
             if path in self._skip and path in self._tracked and entry.is_file(follow_symlinks=False):
-                self._replaced.append(path)
+                self._survey.withheld[path] = "tracked credential"
             if entry.name == ".git" or path in self._skip:
                 continue
             is_folder = entry.is_dir(follow_symlinks=False)

@@ -15,6 +15,7 @@ from fumehood.isolation.process import cgroups, host, meter, summon, toolchains
 from fumehood.isolation.process.image import CERTIFICATE_ENVIRONMENT, image_for
 from fumehood.isolation.process.plan import Plan, host_volumes, with_interpreter
 from fumehood.policy.actions import Compartment
+from fumehood.record.control import leave_handle
 from fumehood.text import harmless
 
 _REMOVAL_TRIES = 200
@@ -159,6 +160,7 @@ class ProcessMachine(Machine):
         )
         if not started:
             raise HostError(host.explain_failed_start(launched.output()))
+        leave_handle(self._spec.scratch, launched.pid)
 
     async def connect(self, compartment: Compartment) -> Stream:
         ours, theirs = socket.socketpair()

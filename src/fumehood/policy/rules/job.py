@@ -49,18 +49,28 @@ def exposed(policy: Policy, state: State, action: Action) -> list[str]:
     return sorted(source for source in sources if not may_carry(policy, state, action, source))
 
 
-def is_locked(state: State, action: Action, package: Package | None) -> bool:
+def _is_registry_setting(action: Action) -> bool:
+    return (action.host, action.path) == ("index.crates.io", "/config.json")
+
+
+def is_locked(state: State, action: Action) -> bool:
     """Whether this only fetches what the starting lock files name."""
     if not action.is_read:
         return False
-    if endpoint := endpoint_for(action):
-        wanted = package or packages.page_at(endpoint.preset or "", action.path)
-        if wanted in state.locked.packages or (action.host, action.path) == (
-            "index.crates.io",
-            "/config.json",
-        ):
+    if (endpoint := endpoint_for(action)) and (kind := endpoint.preset):
+        wanted = packages.registry_file(kind, action.path) or packages.registry_page(kind, action.path)
+        if wanted in state.locked.packages or _is_registry_setting(action):
             return True
     return unquote(action.origin + action.target) in state.locked.urls
+
+
+def _unlocked(state: State, action: Action, package: Package | None) -> str | None:
+    """At a registry, what is not plainly a locked file or a page about a package counts as another package."""
+    endpoint = endpoint_for(action)
+    if endpoint and endpoint.preset and endpoint.preset != "github" and action.host != "sum.golang.org":
+        harmless = packages.registry_page(endpoint.preset, action.path) or _is_registry_setting(action)
+        return None if harmless or is_locked(state, action) else str(package or action.origin + action.path)
+    return str(package) if package and package not in state.locked.packages else None
 
 
 def flow(action: Action, sources: list[str]) -> Ask:
@@ -73,12 +83,8 @@ def flow(action: Action, sources: list[str]) -> Ask:
 def other_asks(
     policy: Policy, state: State, action: Action, decision: Decision, service: Service | None
 ) -> Iterator[Ask]:
-    if (
-        policy.network.packages == "locked"
-        and (package := decision.package)
-        and package not in state.locked.packages
-    ):
-        reason = f"{package} is not in the lock files that this run started with"
+    if policy.network.packages == "locked" and (other := _unlocked(state, action, decision.package)):
+        reason = f"{other} is not in the lock files that this run started with"
         yield Ask("network.packages", reason, None, reason)
     if not decision.writes:
         return

@@ -18,7 +18,7 @@ def needs_body(service: Service, action: Action) -> bool:
 
 
 def way_around(policy: Policy, action: Action) -> Decision | None:
-    """The service's server by another name, over a connection whose requests nobody would judge."""
+    """The service's server by another name. That would get no key, so it matters most where none is needed."""
     address = action.address or action.host
     for name, service in policy.services.items():
         url = service.url
@@ -27,7 +27,12 @@ def way_around(policy: Policy, action: Action) -> Decision | None:
         if (
             same
             and action.port == url.port
-            and (action.kind != "http" or hosts.is_address(action.host) or url.is_local)
+            and (
+                action.kind != "http"
+                or hosts.is_address(action.host)
+                or url.is_local
+                or not service.has_credentials
+            )
         ):
             return Decision("deny", f"services.{name}", f"that is the service {name}; call it at {url}")
     return None
@@ -61,9 +66,11 @@ class _Lists:
 
     def _meets(self, operation: Operation) -> bool:
         try:
-            if operation.terms.graphql:
+            if self._service.drop_fields and (
+                operation.terms.graphql or "graphql" in self._action.path.lower()
+            ):
                 dropped = {name for path in self._service.drop_fields for name in path.split(".")}
-                if hidden := self.payload.graphql.renamed & dropped:
+                if hidden := self.payload.renames() & dropped:
                     raise Ambiguous(f"an alias of {min(hidden)} would get past drop_fields")
             return operation.meets_terms(self.payload, self._vouched)
         except Ambiguous as doubt:
@@ -102,13 +109,19 @@ class _Lists:
     def verdict(self, path: Path) -> tuple[str, Operation] | None:
         """`ask` wins, unless the other entry is a narrower exception to it."""
         granting = self.granting(path)
-        if not granting:
-            return next((("ask", each) for each in self.asking(path)), None)
         restricting = self.restricting(path)
+        if not granting and not self.asking(path):
+            return None
         for key, operation in granting:
             if all(operation.is_narrower_than(each) for each in restricting):
                 return key, operation
-        return "ask", min(restricting, key=lambda each: each.terms.for_run)
+        wider = [
+            each for each in restricting if any(other.is_narrower_than(each) for other in self.asking(path))
+        ]
+        return "ask", min(
+            [each for each in restricting if each not in wider] or restricting,
+            key=lambda each: each.terms.for_run,
+        )
 
 
 def operation(name: str, service: Service, state: State, action: Action) -> Decision:
@@ -133,7 +146,9 @@ def operation(name: str, service: Service, state: State, action: Action) -> Deci
         )
         return Decision("deny", rule, f"the service {name} does not list this operation{doubt}", remedy)
     order = ("sign_in", "read", "allow", "ask")
-    key, found = max(filter(None, verdicts), key=lambda verdict: order.index(verdict[0]))
+    key, found = max(
+        filter(None, verdicts), key=lambda verdict: (order.index(verdict[0]), not verdict[1].terms.for_run)
+    )
     rule, reason = f"{rule}.{key}", f'{key} has "{found}"'
     if key == "ask":
         grant = f"{rule} {service.ask.index(found)}" if found.terms.for_run else None
