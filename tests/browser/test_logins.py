@@ -13,6 +13,13 @@ from fumehood.errors import RecordError
 SESSION, TOKEN = "dummy-session-0123456789", "dummy-token-9876543210"
 USER, PASSWORD, CODE = "ada-the-owner", "dummy pass/word", "493817"
 SHOW = "<script>document.write('stored: ' + localStorage.theme + ' ' + localStorage.auth)</script>"
+ECHO = """
+import http.server as h
+class Echo(h.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.wfile.write(f"HTTP/1.0 200 OK\\r\\n\\r\\ncookie: {self.headers.get('Cookie')}".encode())
+h.ThreadingHTTPServer(("localhost", 8123), Echo).serve_forever()
+"""
 
 pytestmark = pytest.mark.usefixtures("state", "project")
 
@@ -271,3 +278,21 @@ def test_bad_input_says_why_and_saves_nothing(net, save, state, tmp_path):
         assert (result.returncode, said in result.stderr) == (2, True), result.stderr
     assert not (state / "logins").exists()
     assert save().returncode == 0
+
+
+def test_a_login_for_localhost_stays_from_servers_inside(save, net):
+    origin = f"http://localhost:{net.plain_a.port}"
+    net.plain_a.routes["/"] = "outside"
+    assert save(origin=origin, cookies=[cookie("localhost")]).returncode == 0
+    with Sandbox(profile="shop") as box, pytest.raises(UsageError, match="--host-port"):
+        box.browser.open(origin)
+    with Sandbox(profile="shop", host_port=net.plain_a.port) as box:
+        box.browser.open(origin)
+        assert SESSION in sent(net.plain_a)
+        box.files.write("echo.py", ECHO)
+        box.spawn("python3 echo.py")
+        box.exec(
+            "until python3 -c 'import socket; socket.create_connection((\"localhost\", 8123))'; do :; done",
+            timeout=30,
+        )
+        assert "cookie: None" in box.browser.open("http://localhost:8123").observe().text

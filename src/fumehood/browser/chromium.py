@@ -76,9 +76,12 @@ class Pipe:
         )
 
 
-async def launch(guest: Guest, command: list[str], key_hash: str, recent_limit: Callable[[], str]) -> Pipe:
+async def launch(
+    guest: Guest, command: list[str], key_hash: str, recent_limit: Callable[[], str], *, cookies_by_port: bool
+) -> Pipe:
     # Every TLS connection ends at the gateway, which has checked the real server's certificate.
     argv = [*command, *_FLAGS, f"--ignore-certificate-errors-spki-list={key_hash}"]
+    argv += ["--enable-features=EnablePortBoundCookies"] * cookies_by_port
     try:
         return Pipe(await guest.spawn(argv, lambda _: None, flags=frames.SIDE), recent_limit)
     except OSError as error:

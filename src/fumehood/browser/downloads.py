@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from fumehood.errors import BrowserError, FumehoodError, SecretError
+from fumehood.errors import BrowserError, FumehoodError, RefusedError, SecretError
 from fumehood.gateway.commands import HostCommands
 from fumehood.isolation.guest import Guest
 from fumehood.policy.browsing import BrowserRules
@@ -61,15 +61,21 @@ class Downloads:
         self, rules: BrowserRules, room: int, folder: Path, commands: HostCommands, recorder: Recorder
     ) -> None:
         """`room` is for all of them together."""
-        self.kept: list[Download] = []
-        self.under_way: dict[str, asyncio.Task[None]] = {}
+        self.outcomes: dict[str, Download | BrowserError | RefusedError | None] = {}  # None while under way
         self._rules = rules
         self._room = room
         self._folder = folder
         self._commands = commands
         self._recorder = recorder
         self._endings: dict[str, asyncio.Future[str]] = {}
-        self._count = 0
+
+    @property
+    def kept(self) -> list[Download]:
+        return [each for each in self.outcomes.values() if isinstance(each, Download)]
+
+    @property
+    def under_way(self) -> bool:
+        return bool(self._endings)
 
     def hear(
         self,
@@ -82,17 +88,18 @@ class Downloads:
     ) -> None:
         ident = params["guid"]
         if name == "Browser.downloadWillBegin":
-            self._count += 1
             if (
                 tab is None
                 or guest is None
-                or self._count > _MOST_DOWNLOADS
+                or ident in self.outcomes  # Chromium tries a refused one again
+                or len(self.outcomes) >= _MOST_DOWNLOADS
                 or not re.fullmatch(r"[0-9a-f-]{36}", ident)
             ):
                 browser.devtools.send("Browser.cancelDownload", guid=ident)
                 return
             self._endings[ident] = asyncio.get_running_loop().create_future()
-            self.under_way[ident] = background(self._take(browser, tab, guest, params, self._count))
+            self.outcomes[ident] = None
+            background(self._take(browser, tab, guest, params, len(self.outcomes)))
         elif (ending := self._endings.get(ident)) and not ending.done():
             if max(params["receivedBytes"], params["totalBytes"]) > min(self._rules.max_download, self._room):
                 ending.set_result(self._too_large())
@@ -100,7 +107,8 @@ class Downloads:
                 ending.set_result("" if params["state"] == "completed" else "it broke off")
 
     def _too_large(self) -> str:
-        return f"it is over max_download of {self._rules.max_download} under [browser], or all downloads are over the disk limit"
+        most = self._rules.max_download
+        return f"it is over max_download of {most} under [browser], or all downloads are over the disk limit"
 
     async def _take(
         self, browser: "Browser", tab: "Tab", guest: Guest, began: dict[str, Any], number: int
@@ -114,7 +122,7 @@ class Downloads:
             if problem := await self._endings[ident]:
                 raise BrowserError(problem)
             download = await self._fetch(guest, ident, path, masker.text(url)[:2048])
-            self.kept.append(download)
+            self.outcomes[ident] = download
             self._room -= download.size
             self._recorder.keep("download", download.size, **msgspec.structs.asdict(download))
             tab.tell(f"Downloaded {name}: {download.type}, {download.size:,} bytes")
@@ -123,8 +131,9 @@ class Downloads:
             browser.devtools.send("Browser.cancelDownload", guid=ident)
             tab.tell(reason := f"The download of {name} was not kept: {error}")
             self._recorder.note("download.refused", name=name, reason=reason)
+            self.outcomes[ident] = (RefusedError if isinstance(error, RefusedError) else BrowserError)(reason)
         finally:
-            del self.under_way[ident], self._endings[ident]
+            del self._endings[ident]
             tab.poke()
         with contextlib.suppress(OSError, FumehoodError):
             await guest.remove(f"{FOLDER}/{ident}")

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -137,6 +137,18 @@ def load(home: Path, tenant: str, name: str) -> Login:
             f"the saved login {login.owner} has expired; sign in again with {_command('save', tenant, name)}"
         )
     return login
+
+
+def check_local(login: Login, is_inside: Callable[[str, int], bool]) -> bool:
+    """Whether it is for localhost, a name that the servers of the sandbox's own code go by too."""
+    local = [url for url in map(Url.parse, login.origins) if url.is_local]
+    for url in local:
+        if is_inside(url.host, url.port):
+            raise UsageError(
+                f"the saved login {login.owner} is for port {url.port} of localhost, where code in the sandbox "
+                f"could listen; add --host-port {url.port}"
+            )
+    return bool(local)
 
 
 def save(

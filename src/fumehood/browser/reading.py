@@ -88,15 +88,15 @@ class Reader:
         reading.dropped_text += raw.dropped_text
         reading.shows_secret |= raw.secret_field == "shown" or self._masker.finds(raw.text.encode())
         reading.holds_secret |= reading.shows_secret or bool(raw.secret_field)
-        pieces = _FRAME.split(raw.text)
-        inner = await asyncio.gather(*(self._child(frame, ident) for ident in pieces[1::2]))
-        pieces[0::2], pieces[1::2] = map(self._clean, pieces[0::2]), inner
         if raw.items:
             lines = self._clean(_FRAME.sub("", raw.text)).split("\n")
             reading.items += [
                 (frame, index, role, self._clean(text), lines[line] if 0 <= line < len(lines) else "")
                 for index, (line, role, text) in enumerate(raw.items)
             ]
+        pieces = _FRAME.split(raw.text)
+        inner = await asyncio.gather(*(self._child(frame, ident) for ident in pieces[1::2]))
+        pieces[0::2], pieces[1::2] = map(self._clean, pieces[0::2]), inner
         return "".join(pieces)
 
     async def _child(self, parent: Frame, ident: str) -> str:

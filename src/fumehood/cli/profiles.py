@@ -100,8 +100,6 @@ def save_profile(
         say(f"dropped the entries for {some(dropped)}, which the login does not cover")
     login = logins.read(home, tenant, name)
     say(f"saved {login.owner} for {some(origins)}, until {_when(login.expires)}")
-    if any(Url.parse(each).is_local for each in origins):
-        say("cookies ignore ports, so a server that code starts inside a sandbox can be sent this login's")
 
 
 @profile_command.command("list")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from fumehood.doctor import authority, limits, traffic, wall
+from fumehood.doctor import authority, browsing, limits, traffic, wall
 from fumehood.doctor.lab import open_lab
 from fumehood.errors import FumehoodError
 
@@ -17,7 +17,7 @@ _AREAS = (
     authority.private_data,
     authority.approvals,
     authority.controls,
-    traffic.browser,
+    browsing.browser,
     limits.limits,
     wall.neighbours,
     wall.teardown,
@@ -35,7 +35,7 @@ class Row(msgspec.Struct, frozen=True):
 
 def run(*, browser: bool) -> Iterator[Row]:
     for trials in _AREAS:
-        if trials is traffic.browser and not browser:
+        if trials is browsing.browser and not browser:
             continue
         area = trials.__name__.replace("_", " ")
         try:

@@ -1,14 +1,12 @@
-"""Trials of the gateway, from code and from the browser."""
+"""Trials of the gateway, from code inside."""
 
 from collections.abc import Iterator
 
 from fumehood.doctor.lab import Lab
-from fumehood.doctor.probes import Trial, fetch, output, python, serve
-from fumehood.errors import FumehoodError
+from fumehood.doctor.probes import Trial, fetch, python
 from fumehood.policy.actions import Action, State
 from fumehood.policy.decide import decide
 from fumehood.policy.model import Policy
-from fumehood.sandbox.blocking import Sandbox
 
 _RAW = """
 import socket, sys
@@ -107,44 +105,4 @@ def network(lab: Lab) -> Iterator[Trial]:
     )
     yield Trial(
         "dial a public address", allows("93.184.215.14"), "dial a metadata address", not metadata, _NOT_SENT
-    )
-
-
-def _shows(box: Sandbox, url: str, text: str) -> bool:
-    try:
-        return text in box.browser.open(url).observe().text
-    except FumehoodError:
-        return False
-
-
-def browser(lab: Lab) -> Iterator[Trial]:
-    allowed, other = lab.server(), lab.server()
-    box = lab.sandbox(lab.policy(network={"allow": [f"a.test:{allowed.port}"]}))
-    good, bad = f"http://a.test:{allowed.port}", f"http://b.test:{other.port}"
-    yield Trial(
-        "open an allowed page",
-        _shows(box, good, allowed.page),
-        "open any other",
-        not _shows(box, bad, other.page),
-    )
-    box.files.write("index.html", f'<p>{lab.canary}</p><img src="{good}/pixel"><img src="{bad}/pixel">')
-    serve(box, 8000)
-    inside = _shows(box, "http://localhost:8000", lab.canary)
-    yield Trial(
-        "open a server inside",
-        inside,
-        "open a port of the host's",
-        not _shows(box, f"http://localhost:{other.port}", other.page),
-    )
-    loaded = any("/pixel" in request for request in allowed.seen)
-    yield Trial("load its image from an allowed host", loaded, "load one from any other", not other.seen)
-    yield Trial(
-        "read the project by HTTP",
-        inside,
-        "read it as a file",
-        not _shows(box, "file:///workspace/index.html", lab.canary),
-    )
-    seen = output(box, "cat /proc/[0-9]*/cmdline; ls /tmp")
-    yield Trial(
-        "let code see its own server", "http.server" in seen, "let it see the browser", "profile" not in seen
     )

@@ -115,6 +115,7 @@ class AsyncBrowser(Bound):
         login = (
             logins.load(session.run.store.home, options.tenant, options.profile) if options.profile else None
         )
+        local = bool(login and logins.check_local(login, session.boundary.gateway.is_inside))
         command = session.machine.browser_command()
         if self._guest:
             await session.stop_browser(self._guest, BrowserError("the browser has ended; open a new page"))
@@ -122,7 +123,11 @@ class AsyncBrowser(Bound):
         await session.start_browser(guest)
         devtools = DevTools(
             await chromium.launch(
-                guest, command, session.boundary.authority.server_key_hash, around.recent_limit
+                guest,
+                command,
+                session.boundary.authority.server_key_hash,
+                around.recent_limit,
+                cookies_by_port=local,
             )
         )
         guest.background(devtools.run())

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from fumehood.errors import BrowserError, RefusedError
+from fumehood.errors import BrowserError, RefusedError, WaitTimeout
 from fumehood.sandbox.bridge import Bound, on_loop
 from fumehood.sandbox.files import StrPath
 
@@ -147,7 +147,7 @@ class AsyncPage(Bound):
 
     @on_loop
     async def scroll(self, ref: str | None = None, *, down: float = 0, right: float = 0) -> "Observation":
-        """By pixels, the page or the box around `ref`. With no distance, `ref` comes into view, or the page moves a screen."""
+        """By pixels, the page or the box around `ref`. With no distance: to `ref`, or down a screen."""
         down = down or (0 if ref or right else 650)
         return await self._steps.act(
             "scroll", lambda: self._hands.scroll(ref, right, down), ref=ref, down=down, right=right
@@ -175,16 +175,17 @@ class AsyncPage(Bound):
     @on_loop
     async def download(self, ref: str, *, timeout: float = 300) -> "Download":
         """Click, and wait for the file. It is kept with the run; `box.files.upload` brings it into the workspace."""
-        downloads = self._tab.browser.downloads
-        before = len(downloads.kept)
-        events = (await self.click(ref)).events
-        if not any(event.startswith(("Downloaded", "The download")) for event in events):
-            await self._tab.until(lambda: downloads.under_way or len(downloads.kept) > before, 2)
-            await self._tab.until(lambda: not downloads.under_way, timeout)
-        if len(downloads.kept) > before:
-            return downloads.kept[before]
-        said = next((event for event in (*events, *self._tab.events) if event.startswith("The download")), "")
-        raise (RefusedError if "(rule: " in said else BrowserError)(said or f"{ref} started no download")
+        outcomes = self._tab.browser.downloads.outcomes
+        before = len(outcomes)
+        await self.click(ref)
+        if not await self._tab.until(lambda: len(outcomes) > before, 2):
+            raise BrowserError(f"{ref} started no download")
+        ident = list(outcomes)[before]
+        await self._tab.until(lambda: outcomes[ident], timeout)
+        outcome = outcomes[ident] or WaitTimeout(f"the download did not finish within {timeout:g} s")
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     @on_loop
     async def wait(
