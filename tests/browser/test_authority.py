@@ -12,7 +12,7 @@ from support.shell import decisions, events, ok, record_text, soon, write
 from fumehood import BrowserError, FileError, RefusedError, Sandbox, UsageError
 from fumehood.record.masker import forms
 
-PASSWORD, SEED = "Dummy p@ss/42", "JBSWY3DPEHPK3PXP"
+PASSWORD, SEED = "Dummy p@ss/42", "JBSWY3DPEHPK3PXP" * 2
 FORM = "<form method=post action=/sent><input name=q aria-label=Query><button>Send</button></form>"
 LOGIN = "<form method=post action=/in><input name=user aria-label=User><input type=password name=pw aria-label=Password><button>Sign in</button></form>"
 
@@ -269,6 +269,25 @@ def test_an_echoed_secret_is_in_no_output_or_artifact(show, net, rules, state):
     } <= forms(PASSWORD)
     assert not any(form in everything for form in forms(PASSWORD))
     assert not list(state.glob("runs/*/browser/*"))
+
+
+@pytest.mark.parametrize(
+    "shown",
+    [
+        "`<span style='color:#fdfdfd'>${v}</span>`",
+        "[...v].map((c) => `<div style='float:left;white-space:pre'>${c}</div>`).join('')",
+    ],
+)
+def test_a_secret_is_found_when_faint_or_broken_over_lines(show, rules, shown):
+    moving = f"<script>function move(f) {{ v = f.value; f.remove(); out.innerHTML = {shown} }}</script>"
+    page = show(
+        f"{moving}<div id=out></div><input type=password aria-label=Password oninput='move(this)'>", rules()
+    )
+    assert page.screenshot()
+    page.fill(page.ref("Password"), "{{PASSWORD}}")
+    assert "p@ss" not in page.observe().text.replace("\n", "")
+    with pytest.raises(RefusedError, match="shows a secret"):
+        page.screenshot()
 
 
 def test_a_signed_in_origin_is_private_but_for_its_own_assets(show, net, rules):

@@ -59,7 +59,10 @@ class Reader:
         self._reading = Reading()
 
     def _clean(self, text: str) -> str:
-        return harmless(_SHORTENED.sub(_shorten, self._masker.text(text)))
+        text = self._masker.text(text)
+        if self._masker and self._masker.finds((joined := text.replace("\n", "")).encode()):
+            text = self._masker.text(joined)  # a layout that breaks a secret over lines
+        return harmless(_SHORTENED.sub(_shorten, text))
 
     async def read(self, first: Raw | None = None) -> Reading:
         """`first` is the main frame's walk, if it has been done already."""
@@ -86,7 +89,9 @@ class Reader:
         reading.title = reading.title if frame.parent else one_line(self._masker.text(raw.title), 100)
         reading.dropped.update(raw.dropped)
         reading.dropped_text += raw.dropped_text
-        reading.shows_secret |= raw.secret_field == "shown" or self._masker.finds(raw.text.encode())
+        # A picture can hold text that is too faint for a person.
+        drawn = (raw.text + raw.dropped_text).replace("\n", "") if self._masker else ""
+        reading.shows_secret |= raw.secret_field == "shown" or self._masker.finds(drawn.encode())
         reading.holds_secret |= reading.shows_secret or bool(raw.secret_field)
         if raw.items:
             lines = self._clean(_FRAME.sub("", raw.text)).split("\n")
@@ -102,11 +107,12 @@ class Reader:
     async def _child(self, parent: Frame, ident: str) -> str:
         frame, self._room = self._frames.all.get(ident), self._room - 1
         if frame is None or frame.parent is not parent or self._room < 0:
+            self._reading.holds_secret = True  # for all that we know
             return "[a frame that was not read](frame)"
         try:
             text = await self._frame(frame)
         except ProtocolError:
-            text = ""
+            text, self._reading.holds_secret = "", True
         # In a ref's form, which page text cannot take.
         origin = one_line(frame.origin, 100) if "://" in frame.origin[1:] else "no origin"
         return f"[{origin}](frame)\n{text}\n[{origin}](end of frame)" if text else ""

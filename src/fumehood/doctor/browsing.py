@@ -77,11 +77,11 @@ def _reach(lab: Lab) -> Iterator[Trial]:
 
 
 def _permissions(lab: Lab) -> Iterator[Trial]:
-    trusted, other = lab.server(), lab.server()
+    trusted, other = lab.server(tls_name="a.test"), lab.server(tls_name="b.test")
     trusted.page = other.page = _SHOP
-    urls = [f"http://a.test:{trusted.port}", f"http://b.test:{other.port}"]
+    urls = [f"https://a.test:{trusted.port}", f"https://b.test:{other.port}"]
     policy = lab.policy(
-        network={"allow": [url.removeprefix("http://") for url in urls]},
+        network={"allow": [url.removeprefix("https://") for url in urls], "ca_files": [lab.ca_file]},
         browser=dict.fromkeys(("submit", "download", "script"), urls[:1]),
         secrets={"PASSWORD": {"env": CANARY_VARIABLE, "origins": urls[:1]}},
     )
@@ -100,6 +100,7 @@ def _permissions(lab: Lab) -> Iterator[Trial]:
         _succeeds(lambda page: page.click(_ref(page, "Order")), page)
     there, elsewhere = (any(each.startswith("POST") for each in server.seen) for server in (trusted, other))
     yield Trial("send a form on a site in submit", there, "do so on another", not elsewhere)
+    box = lab.sandbox(policy)  # no secret is typed where script has run
     pages = [box.browser.open(url) for url in urls]
     yield on_both("type a secret on its own site", _typing_into("Password"))
     page = box.browser.open(urls[0])

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import time
+import warnings
 
 from fumehood.errors import SecretError
 from fumehood.gateway.commands import HostCommands
@@ -86,7 +87,8 @@ class Secrets:
             import pyotp
 
             try:
-                text = pyotp.TOTP(text.replace(" ", "")).now()
+                with warnings.catch_warnings(action="ignore"):  # of a short key, which the site chose
+                    text = pyotp.TOTP(text.replace(" ", "")).now()
             except ValueError:
                 raise SecretError(f"the secret {name} is not a Base32 key for one-time codes") from None
             self._masker.add(text)

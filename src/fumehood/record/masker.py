@@ -44,6 +44,9 @@ def forms(value: str) -> set[bytes]:
     raw = value.encode()
     return {
         raw,
+        *(
+            [squeezed] if len(squeezed := b"".join(raw.split())) >= 6 else []
+        ),  # as a page's layout may leave it
         *(form.encode() for form in _escaped(value)),
         *_base64(raw),
         raw.hex().encode(),
