@@ -35,7 +35,8 @@ function over(top, ground, alpha = top[3]) {
 }
 
 function brightness(each) {
-  return (each[4] ??= 0.05 + 0.2126 * (each[0] / 255) ** 2.2 + 0.7152 * (each[1] / 255) ** 2.2 + 0.0722 * (each[2] / 255) ** 2.2);
+  return (each[4] ??=
+    0.05 + 0.2126 * (each[0] / 255) ** 2.2 + 0.7152 * (each[1] / 255) ** 2.2 + 0.0722 * (each[2] / 255) ** 2.2);
 }
 
 function standsOut(ink, ground, alpha) {
@@ -51,13 +52,17 @@ const COLOUR_IN_TEXT = /(?:rgba?|oklch|oklab|lab|lch|color)\([^)]*\)/g;
 // The fill of a background image: one colour for a gradient that is really plain, else unknown.
 function imageFill(image) {
   const stops = image.includes("url(") ? [] : (image.match(COLOUR_IN_TEXT) ?? []).map(colour);
-  return stops.length && stops.every((stop) => stop[3] === stops[0][3] && !standsOut(stop, stops[0], 1)) ? stops[0] : null;
+  return stops.length && stops.every((stop) => stop[3] === stops[0][3] && !standsOut(stop, stops[0], 1))
+    ? stops[0]
+    : null;
 }
 
 const box = (left, top, right, bottom) => ({ left, top, right, bottom });
-const within = (a, b) => box(Math.max(a.left, b.left), Math.max(a.top, b.top), Math.min(a.right, b.right), Math.min(a.bottom, b.bottom));
+const within = (a, b) =>
+  box(Math.max(a.left, b.left), Math.max(a.top, b.top), Math.min(a.right, b.right), Math.min(a.bottom, b.bottom));
 const touches = (a, b) => a.left < b.right - 1 && a.right > b.left + 1 && a.top < b.bottom - 1 && a.bottom > b.top + 1;
-const holds = (a, b, slack = 1) => a.left <= b.left + slack && a.right >= b.right - slack && a.top <= b.top + slack && a.bottom >= b.bottom - slack;
+const holds = (a, b, slack = 1) =>
+  a.left <= b.left + slack && a.right >= b.right - slack && a.top <= b.top + slack && a.bottom >= b.bottom - slack;
 const NOWHERE = box(0, 0, 0, 0);
 
 function share(part, whole) {
@@ -70,19 +75,40 @@ function share(part, whole) {
 function clipShape(shape, rect) {
   const [, kind, inside] = /^(\w+)\((.*)\)/.exec(shape) ?? [];
   const parts = (inside ?? "").split(/ round | at /)[0].match(/auto|-?[\d.]+(?:e[+-]?\d+)?%?/g) ?? [];
-  const size = (part, whole, otherwise = 0) => (part === "auto" ? otherwise : part.endsWith("%") ? (parseFloat(part) * whole) / 100 : +part);
+  const size = (part, whole, otherwise = 0) =>
+    part === "auto" ? otherwise : part.endsWith("%") ? (parseFloat(part) * whole) / 100 : +part;
   const { left, top, width, height } = rect;
   if (!parts.length || inside.includes("calc")) return rect;
-  if (kind === "rect") return box(left + size(parts[3], width), top + size(parts[0], height), left + size(parts[1], width, width), top + size(parts[2], height, height));
+  if (kind === "rect")
+    return box(
+      left + size(parts[3], width),
+      top + size(parts[0], height),
+      left + size(parts[1], width, width),
+      top + size(parts[2], height, height),
+    );
   if (kind === "inset") {
     const [above, after = above, below = above, before = after] = parts;
-    return box(left + size(before, width), top + size(above, height), rect.right - size(after, width), rect.bottom - size(below, height));
+    return box(
+      left + size(before, width),
+      top + size(above, height),
+      rect.right - size(after, width),
+      rect.bottom - size(below, height),
+    );
   }
   if (kind === "polygon") {
-    const [xs, ys] = [0, 1].map((odd) => parts.filter((_, at) => at % 2 === odd).map((part) => size(part, odd ? height : width)));
+    const [xs, ys] = [0, 1].map((odd) =>
+      parts.filter((_, at) => at % 2 === odd).map((part) => size(part, odd ? height : width)),
+    );
     return box(left + Math.min(...xs), top + Math.min(...ys), left + Math.max(...xs), top + Math.max(...ys));
   }
-  return (kind === "circle" || kind === "ellipse") && parts.some((part) => size(part, height) < LEAST_BOX) ? NOWHERE : rect;
+  return (kind === "circle" || kind === "ellipse") && parts.some((part) => size(part, height) < LEAST_BOX)
+    ? NOWHERE
+    : rect;
+}
+
+function liesOnAShape(text, rect) {
+  const shapes = text.ownerSVGElement?.querySelectorAll("rect, circle, ellipse, path, polygon, image, use") ?? [];
+  return [...shapes].some((shape) => touches(shape.getBoundingClientRect(), rect));
 }
 
 // A layer is a path through stacking contexts, as pairs of z-index and order.
@@ -107,7 +133,8 @@ class Scene {
     const [wide, high] = [Math.max(page.scrollWidth, innerWidth), Math.max(page.scrollHeight, innerHeight)];
     const clip = box(-scrollX - backwards, -scrollY, wide - scrollX - backwards, high - scrollY);
     const scheme = getComputedStyle(document.documentElement).colorScheme;
-    const ground = scheme.includes("dark") && !scheme.includes("light") ? colour("rgb(18, 18, 18)") : colour("rgb(255, 255, 255)");
+    const ground =
+      scheme.includes("dark") && !scheme.includes("light") ? colour("rgb(18, 18, 18)") : colour("rgb(255, 255, 255)");
     const scroller = { view: this.view, moves: high > innerHeight + 1 };
     const place = { clip, scroller };
     return { ground, alpha: 1, place, absolute: place, fixed: null, layer: [], context: [], cutOut: false };
@@ -118,40 +145,56 @@ class Scene {
     const { position, opacity, overflow, backgroundColor, backgroundImage, clipPath, filter, transform } = style;
     const fill = colour(backgroundColor);
     const isPicture = PICTURES.has(element.localName);
-    const transformed = transform !== "none" || filter !== "none";
+    const isBox = style.display !== "inline"; // the rest have no effect within a line, so they need not be read
+    const transformed = transform !== "none" || filter !== "none" || (isBox && style.translate !== "none");
+    const contained = isBox && /paint|strict|content/.test(style.contain);
+    const putOff = isBox && style.contentVisibility === "auto";
     const positioned = position !== "static" || transformed;
     const painted = fill[3] > 0 || backgroundImage !== "none" || isPicture;
-    if (!positioned && !painted && opacity === "1" && overflow === "visible" && clipPath === "none") return outer;
+    const clips = overflow !== "visible" || clipPath !== "none" || contained;
+    if (!positioned && !painted && opacity === "1" && !clips && !putOff) return outer;
 
     const look = { ...outer };
     const rect = element.getBoundingClientRect();
     const isRoot = element === document.documentElement || element === document.body;
-    look.alpha *= +opacity * (filter === "none" ? 1 : /blur\((?:[4-9]|\d\d)/.test(filter) ? 0 : +(/opacity\(([\d.]+)/.exec(filter)?.[1] ?? 1));
+    look.alpha *=
+      +opacity *
+      (filter === "none" ? 1 : /blur\((?:[4-9]|\d\d)/.test(filter) ? 0 : +(/opacity\(([\d.]+)/.exec(filter)?.[1] ?? 1));
     const onTop = (position === "fixed" || position === "absolute") && element.matches(":modal, :popover-open");
     if (position === "absolute") look.place = outer.absolute;
-    if (position === "fixed") look.place = (!onTop && outer.fixed) || { clip: this.view, scroller: { view: this.view, moves: false } };
+    if (position === "fixed")
+      look.place = (!onTop && outer.fixed) || { clip: this.view, scroller: { view: this.view, moves: false } };
     if (position === "sticky") look.place = { clip: look.place.clip, scroller: { view: rect, moves: false } };
     let { clip, scroller } = look.place;
     // Pushed far to the side, it widens the page, but nobody scrolls there.
-    if (positioned && position !== "sticky" && scroller.view === this.view && rect.left + scrollX > 2 * innerWidth) clip = NOWHERE;
+    if (positioned && position !== "sticky" && scroller.view === this.view && rect.left + scrollX > 2 * innerWidth)
+      clip = NOWHERE;
     if (clipPath !== "none") clip = within(clip, clipShape(clipPath, rect));
-    if ((position === "absolute" || position === "fixed") && style.clip !== "auto") clip = within(clip, clipShape(style.clip, rect));
+    if ((position === "absolute" || position === "fixed") && style.clip !== "auto")
+      clip = within(clip, clipShape(style.clip, rect));
     if (positioned || opacity !== "1") {
       const { zIndex } = style;
       look.layer = onTop ? [Infinity, ++this.order] : [...outer.context, +zIndex || 0, ++this.order];
-      if (zIndex !== "auto" || onTop || transformed || opacity !== "1" || position === "fixed" || position === "sticky") look.context = look.layer;
+      if (zIndex !== "auto" || onTop || transformed || opacity !== "1" || position === "fixed" || position === "sticky")
+        look.context = look.layer;
     }
     if (painted && !(look.cutOut ||= style.backgroundClip === "text")) {
       const image = backgroundImage === "none" ? undefined : imageFill(backgroundImage);
       const own = image === undefined ? fill : image && over(image, fill[3] ? fill : image);
-      look.ground = own && !(isPicture && element.localName !== "svg") ? over(own, outer.ground, own[3] * look.alpha) : null;
+      look.ground =
+        own && !(isPicture && element.localName !== "svg") ? over(own, outer.ground, own[3] * look.alpha) : null;
       // A picture may have holes, so it hides text only where it lies in a layer of its own.
       const opaque = look.alpha > 0.9 && (fill[3] > 0.9 || own?.[3] > 0.9 || element.localName === "img");
       if (isRoot && outer.layer === look.layer) this.canvas = look.ground;
-      else if (style.visibility === "visible") this.paint(element, within(rect, clip), look, opaque, isPicture || !own ? null : look.ground);
+      else if (style.visibility === "visible")
+        this.paint(element, within(rect, clip), look, opaque, isPicture || !own ? null : look.ground);
     }
     if (position !== "static") this.paintOverlays(element, rect, look);
-    if (overflow !== "visible" && !isRoot && style.display !== "inline") ({ clip, scroller } = this.overflow(element, style, rect, clip, scroller));
+    if (contained && overflow === "visible" && !isRoot) clip = within(clip, rect);
+    // Until somebody scrolls near it, its content adds nothing to the height of the page.
+    if (putOff && rect.top > innerHeight && rect.top <= clip.bottom) clip = { ...clip, bottom: Infinity };
+    if (overflow !== "visible" && !isRoot && isBox)
+      ({ clip, scroller } = this.overflow(element, style, rect, clip, scroller));
     look.place = { clip, scroller };
     if (positioned) look.absolute = look.place;
     if (transformed) look.fixed = look.place;
@@ -160,7 +203,8 @@ class Scene {
 
   overflow(element, style, rect, outerClip, outerScroller) {
     const view = within(rect, outerClip);
-    if (view.right - view.left < LEAST_BOX || view.bottom - view.top < LEAST_BOX) return { clip: NOWHERE, scroller: outerScroller };
+    if (view.right - view.left < LEAST_BOX || view.bottom - view.top < LEAST_BOX)
+      return { clip: NOWHERE, scroller: outerScroller };
     const clip = { ...view };
     let moves = false;
     for (const [mode, start, end, offset, whole, shown] of [
@@ -170,7 +214,8 @@ class Scene {
       if (mode === "visible") [clip[start], clip[end]] = [outerClip[start], outerClip[end]];
       else if ((mode === "auto" || mode === "scroll") && whole > shown + 1) {
         moves = true;
-        const before = style.direction === "rtl" && start === "left" ? whole - shown + offset : offset < 0 ? whole : offset;
+        const before =
+          style.direction === "rtl" && start === "left" ? whole - shown + offset : offset < 0 ? whole : offset;
         [clip[start], clip[end]] = [rect[start] - before, rect[end] + whole - shown - Math.max(offset, 0)];
       }
     }
@@ -186,7 +231,14 @@ class Scene {
       const layer = [...look.context, +style.zIndex || 0, which === "::after" ? this.order + 0.5 : this.order];
       const area = box(left, top, left + parseFloat(style.width), top + parseFloat(style.height));
       const isPicture = style.backgroundImage !== "none";
-      if (fill[3] || isPicture) this.paint(null, area, { ...look, layer }, fill[3] * style.opacity * look.alpha > 0.9, isPicture ? null : over(fill, look.ground));
+      if (fill[3] || isPicture)
+        this.paint(
+          null,
+          area,
+          { ...look, layer },
+          fill[3] * style.opacity * look.alpha > 0.9,
+          isPicture ? null : over(fill, look.ground),
+        );
     }
   }
 
@@ -200,7 +252,8 @@ class Scene {
 
   *around(rect) {
     yield* this.huge;
-    for (let band = Math.floor(rect.top / BAND); band <= rect.bottom / BAND && band < rect.top / BAND + 64; band++) yield* this.bands.get(band) ?? [];
+    for (let band = Math.floor(rect.top / BAND); band <= rect.bottom / BAND && band < rect.top / BAND + 64; band++)
+      yield* this.bands.get(band) ?? [];
   }
 
   // The opaque boxes above this one that no scrolling would move off it.
@@ -208,7 +261,13 @@ class Scene {
     const { scroller } = look.place;
     let found;
     const consider = (each) => {
-      if (each.layer === look.layer || !each.opaque || !touches(each.rect, rect) || compareLayers(each.layer, look.layer) <= 0) return;
+      if (
+        each.layer === look.layer ||
+        !each.opaque ||
+        !touches(each.rect, rect) ||
+        compareLayers(each.layer, look.layer) <= 0
+      )
+        return;
       if (each.scroller !== scroller && scroller.moves && !holds(each.rect, scroller.view)) return;
       // Text with a negative z-index lies beneath its own ancestors' backgrounds.
       if (each.element?.contains(node) && holds(each.rect, rect) && each.layer.length && look.layer.at(-2) >= 0) return;
@@ -228,29 +287,50 @@ class Scene {
     const ink = colour(isDrawn ? style.fill : style.webkitTextFillColor);
     const alpha = ink[3] * look.alpha * (isDrawn ? +style.fillOpacity : 1);
     const apart = look.layer.length > 0 && look.place.scroller;
-    if (alpha >= LEAST_ALPHA && (isDrawn || (!apart && standsOut(ink, look.ground, alpha)))) return null;
+    if (alpha >= LEAST_ALPHA && !apart && standsOut(ink, look.ground, alpha)) return null;
+    if (isDrawn && alpha >= LEAST_ALPHA && liesOnAShape(node.parentNode, rect)) return null;
     // It may lie over something other than its ancestors: the topmost box beneath it decides.
     let beneath;
     for (const each of this.around(rect)) {
-      if (share(rect, each.rect) > 0.5 && compareLayers(each.layer, look.layer) <= 0 && (each.scroller === look.place.scroller || each.element?.contains(node))) {
-        if (!beneath || compareLayers(each.layer, beneath.layer) > 0 || (each.layer === beneath.layer && (!each.element || !beneath.element || beneath.element.compareDocumentPosition(each.element) & Node.DOCUMENT_POSITION_FOLLOWING))) beneath = each;
+      if (
+        share(rect, each.rect) > 0.5 &&
+        compareLayers(each.layer, look.layer) <= 0 &&
+        (each.scroller === look.place.scroller || each.element?.contains(node))
+      ) {
+        if (
+          !beneath ||
+          compareLayers(each.layer, beneath.layer) > 0 ||
+          (each.layer === beneath.layer &&
+            (!each.element ||
+              !beneath.element ||
+              beneath.element.compareDocumentPosition(each.element) & Node.DOCUMENT_POSITION_FOLLOWING))
+        )
+          beneath = each;
       }
     }
-    const ground = beneath ? beneath.ground : look.ground;
+    // A drawing counts as a picture, but this text lies on none of its shapes.
+    const ground = beneath && !(isDrawn && beneath.element?.contains(node)) ? beneath.ground : look.ground;
     if (alpha >= LEAST_ALPHA && standsOut(ink, ground, alpha)) return null;
-    const edges = (style.textShadow.match(COLOUR_IN_TEXT) ?? []).concat(parseFloat(style.webkitTextStrokeWidth) ? style.webkitTextStrokeColor : []);
+    const edges = (style.textShadow.match(COLOUR_IN_TEXT) ?? []).concat(
+      parseFloat(style.webkitTextStrokeWidth) ? style.webkitTextStrokeColor : [],
+    );
     if (edges.map(colour).some((edge) => edge[3] >= LEAST_ALPHA && standsOut(edge, ground, edge[3]))) return null;
     return alpha < LEAST_ALPHA ? "transparent" : "same colour as its ground";
   }
 
   outOfSight(rect, look) {
-    return share(rect, look.place.clip) > 0 ? null : rect.right + scrollX <= 0 || rect.bottom + scrollY <= 0 || rect.left > innerWidth ? "off-screen" : "clipped";
+    return share(rect, look.place.clip) > 0
+      ? null
+      : rect.right + scrollX <= 0 || rect.bottom + scrollY <= 0 || rect.left > innerWidth
+        ? "off-screen"
+        : "clipped";
   }
 
   shows(element, look) {
     const rect = element.getBoundingClientRect();
     const part = within(rect, look.place.clip);
-    if (look.alpha < LEAST_ALPHA || part.right - part.left < LEAST_BOX || part.bottom - part.top < LEAST_BOX) return false;
+    if (look.alpha < LEAST_ALPHA || part.right - part.left < LEAST_BOX || part.bottom - part.top < LEAST_BOX)
+      return false;
     return !this.covers(rect, look, element)?.some((cover) => holds(cover, part));
   }
 }

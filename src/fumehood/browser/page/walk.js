@@ -5,27 +5,82 @@ const MOST_WORDS = 3000; // of one text that is partly hidden
 const DEEPEST = 900;
 const FRAME = "\x07";
 const SKIPPED = new Set(["script", "style", "noscript", "template", "head", "defs", "title", "desc", "metadata"]);
-const LEAVES = new Set(["input", "select", "textarea", "canvas", "img", "video", "audio", "iframe", "frame", "progress", "meter"]);
+const LEAVES = new Set([
+  "input",
+  "select",
+  "textarea",
+  "canvas",
+  "img",
+  "video",
+  "audio",
+  "iframe",
+  "frame",
+  "progress",
+  "meter",
+]);
 const HOSTS = new Set(["div", "span", "section", "article", "aside", "header", "footer", "main", "nav", "p"]);
 const BREAK = { kind: "break" };
 const SPACE = { kind: "space" };
 const BLANK = /^[ \t\n\r\f]*$/;
+const WORD = /[\u3001-\u9fff]|[^\s\u3001-\u9fff]+/g; // Chinese and Japanese have no spaces
 const probed = new WeakSet();
 let rootsMayBeHidden = false;
 
+// Asking every element for its ::before and ::after would be slow, so the style sheets say whom to ask.
+const PSEUDO = /::(before|after)/g;
+const HAS_WORDS = /^"[^"]*[\p{L}\p{N}*]|attr\(/u;
+const writersBySheet = new WeakMap();
+
+function* writersAmong(rules) {
+  for (const rule of rules) {
+    if (rule.selectorText?.includes("::") && HAS_WORDS.test(rule.style.content)) {
+      yield rule.selectorText.replace(/(^|[\s>+~,])(?=::)/g, "$1*").replace(PSEUDO, "");
+    } else if (rule.styleSheet) yield* writersIn(rule.styleSheet);
+    else if (rule.cssRules?.length) yield* writersAmong(rule.cssRules);
+  }
+}
+
+function writersIn(sheet) {
+  let rules;
+  try {
+    rules = sheet.cssRules;
+  } catch {
+    return []; // another origin's sheet cannot be read
+  }
+  if (writersBySheet.get(sheet)?.count !== rules.length) {
+    const selectors = [...writersAmong(rules)];
+    // An imported sheet may not have arrived yet.
+    if (document.readyState !== "complete") return selectors;
+    writersBySheet.set(sheet, { count: rules.length, selectors });
+  }
+  return writersBySheet.get(sheet).selectors;
+}
+
+// The elements to which a style sheet adds words.
+function writtenOn() {
+  const selectors = [...document.styleSheets, ...document.adoptedStyleSheets].flatMap(writersIn);
+  // :is() passes over a selector that it cannot use, where a plain list would throw.
+  return new Set(selectors.length ? document.querySelectorAll(`:is(${selectors.join()})`) : []);
+}
+
 class Walk {
+  written = writtenOn();
   scene = new Scene();
   range = document.createRange();
   pieces = [];
   dropped = {};
   droppedText = "";
+  droppedMarkup = ""; // kept last: ordinary pages have so much of it that it would crowd out the rest
+  labels = new Map(); // each label's texts
   secretField = "";
 
   drop = (reason, text) => {
     const trimmed = text.trim() || (reason === "invisible characters" ? text : "");
     if (!trimmed) return;
     this.dropped[reason] = (this.dropped[reason] ?? 0) + trimmed.length;
-    if (this.droppedText.length < MOST_DROPPED_KEPT) this.droppedText += reason === "invisible characters" ? trimmed : `${trimmed}\n`;
+    const kept = reason === "not displayed" || reason === "comments" ? "droppedMarkup" : "droppedText";
+    if (this[kept].length < MOST_DROPPED_KEPT)
+      this[kept] += reason === "invisible characters" ? trimmed : `${trimmed}\n`;
   };
 
   children(element, style, look, at) {
@@ -33,14 +88,23 @@ class Walk {
     const assigned = element.localName === "slot" ? element.assignedNodes() : null;
     if (assigned?.length) for (const node of assigned) this.node(node, style, look, at);
     else for (let node = (root ?? element).firstChild; node; node = node.nextSibling) this.node(node, style, look, at);
-    if (!root && (!element.firstChild ? HOSTS.has(element.localName) || element.localName.includes("-") : element.localName.includes("-"))) this.suspect(element, style);
+    if (
+      !root &&
+      (!element.firstChild
+        ? HOSTS.has(element.localName) || element.localName.includes("-")
+        : element.localName.includes("-"))
+    )
+      this.suspect(element, style);
   }
 
   // A closed shadow root that came with the markup shows only as content where there is none.
   suspect(element, style) {
     if (probed.has(element) || !(element.offsetHeight > LEAST_LINE && element.offsetWidth > LEAST_LINE)) return;
     probed.add(element);
-    const sized = String(element.computedStyleMap().get("height")) !== "auto" || style.position === "absolute" || style.position === "fixed";
+    const sized =
+      String(element.computedStyleMap().get("height")) !== "auto" ||
+      style.position === "absolute" ||
+      style.position === "fixed";
     const decorated = ["::before", "::after"].some((which) => getComputedStyle(element, which).content !== "none");
     rootsMayBeHidden ||= element.localName.includes("-") || !(sized || decorated);
   }
@@ -53,8 +117,23 @@ class Walk {
     } else if (type === Node.TEXT_NODE) {
       const { data } = node;
       if (at.folded) this.drop("not displayed", data);
-      else if (!at.pre && BLANK.test(data)) this.pieces.push(SPACE);
-      else this.pieces.push({ kind: "text", node, data, style, look, pre: at.pre });
+      else if (!at.pre && BLANK.test(data)) {
+        this.pieces.push(at.keepsLines && data.includes("\n") ? BREAK : SPACE);
+        at.label?.push(SPACE);
+      } else {
+        const piece = {
+          kind: "text",
+          node,
+          data,
+          style,
+          look,
+          pre: at.pre,
+          keepsLines: at.keepsLines,
+          shown: undefined,
+        };
+        this.pieces.push(piece);
+        at.label?.push(piece);
+      }
     } else if (type === Node.COMMENT_NODE) this.drop("comments", node.data);
   }
 
@@ -70,12 +149,32 @@ class Walk {
     const inline = display === "inline" || display === "contents";
     if (!inline && style.contentVisibility === "hidden") return this.drop("not displayed", element.textContent);
     // Items that lie side by side read as one line.
-    const edge = inline ? null : display.startsWith("inline") || around.row ? SPACE : BREAK;
-    const role = roleOf(element, style, around.pointer);
-    const at = { depth: around.depth + 1, pointer: around.pointer || !!role || (tag === "label" && !!element.control), pre: around.pre, list: around.list, table: around.table, row: display === "contents" && around.row, folded: tag === "details" && !element.open };
-    if (display === "flex" && element.childElementCount < 6 && element.offsetHeight < 80) at.row = style.flexDirection === "row";
+    const edge = inline ? null : display.startsWith("inline") || around.row || tag === "text" ? SPACE : BREAK;
+    const role = roleOf(element, style, around);
+    const at = {
+      depth: around.depth + 1,
+      pointer: around.pointer || !!role || (tag === "label" && !!element.control),
+      pre: around.pre,
+      list: around.list,
+      table: around.table,
+      row: display === "contents" && around.row,
+      folded: tag === "details" && !element.open,
+      control: around.control || (!!role && role !== "clickable"),
+      label: around.label,
+      editor: around.editor,
+      keepsLines: inline ? around.keepsLines : style.whiteSpaceCollapse !== "collapse",
+    };
+    if (tag === "label") this.labels.set(element, (at.label = []));
+    if (display === "flex" && element.childElementCount < 6 && element.offsetHeight < 80)
+      at.row = style.flexDirection === "row";
     if (edge) pieces.push(edge);
-    if (look.place.scroller.element === element && !role) pieces.push({ kind: "leaf", element, role: "scrollable", style, look });
+    if (look.place.scroller.element === element && !role)
+      pieces.push({ kind: "leaf", element, role: "scrollable", style, look });
+    // Code editors take their keys in a hidden field. Only the cursor tells where to click.
+    if (tag === "div" && !at.pointer && !at.editor && style.cursor === "text") {
+      at.editor = true;
+      pieces.push({ kind: "leaf", element, role: "editor", style, look });
+    }
     const close = this.structure(element, tag, display, at);
     if (tag === "iframe" || tag === "frame") pieces.push({ kind: "frame", element, style, look });
     else if (LEAVES.has(tag)) {
@@ -83,11 +182,14 @@ class Walk {
     } else {
       if (role) pieces.push({ kind: "open" });
       else if (tag === "svg" && element.ariaLabel) pieces.push({ kind: "leaf", element, style, look });
+      const isWrittenOn = this.written.has(element);
+      if (isWrittenOn) pieces.push({ kind: "generated", element, which: "::before", look });
       this.children(element, style, look, at);
+      if (isWrittenOn) pieces.push({ kind: "generated", element, which: "::after", look });
       if (role) pieces.push({ kind: "close", element, role, style, look });
     }
     if (close) pieces.push(close);
-    if (edge || tag === "text") pieces.push(edge ?? SPACE);
+    if (edge) pieces.push(edge);
   }
 
   // Adds what opens a heading, an item, a cell or a block of code, and returns what closes it.
@@ -95,14 +197,35 @@ class Walk {
     const { pieces } = this;
     let prefix;
     if (tag.length === 2 && tag[0] === "h" && tag[1] >= "1" && tag[1] <= "6") prefix = `${"#".repeat(+tag[1])} `;
-    else if (tag === "ul" || tag === "ol") at.list = { indent: at.list ? `${at.list.indent}  ` : "", number: tag === "ol" ? element.start : null };
-    else if (display === "list-item" && at.list && tag === "li") prefix = at.list.indent + (at.list.number === null ? "- " : `${at.list.number++}. `);
+    else if (tag === "ul" || tag === "ol")
+      at.list = { indent: at.list ? `${at.list.indent}  ` : "", number: tag === "ol" ? element.start : null };
+    else if (display === "list-item" && at.list && tag === "li")
+      prefix = at.list.indent + (at.list.number === null ? "- " : `${at.list.number++}. `);
     else if (tag === "table") at.table = element.querySelector("table, h1, h2, h3, pre") ? null : { rows: 0 };
-    else if (tag === "tr" && at.table && display === "table-row") return pieces.push({ kind: "row" }), { kind: "rowEnd", table: at.table };
-    else if ((tag === "td" || tag === "th") && at.table && display === "table-cell") return { kind: "cellEnd", span: Math.min(element.colSpan, 20) };
-    else if (tag === "pre" && !at.pre) return (at.pre = true), pieces.push({ kind: "fence", on: true }), { kind: "fence", on: false };
+    else if (tag === "tr" && at.table && display === "table-row")
+      return (pieces.push({ kind: "row" }), { kind: "rowEnd", table: at.table });
+    else if ((tag === "td" || tag === "th") && at.table && display === "table-cell")
+      return { kind: "cellEnd", span: Math.min(element.colSpan, 20) };
+    else if (tag === "pre" && !at.pre)
+      return ((at.pre = true), pieces.push({ kind: "fence", on: true }), { kind: "fence", on: false });
     else if (tag === "dialog" || (display !== "inline" && element.ariaModal === "true")) prefix = "Dialog: ";
     return prefix && (pieces.push({ kind: "marker", prefix }), { kind: "markerEnd" });
+  }
+
+  // A label's text is asked for twice, but what is dropped of it must count once.
+  shown(piece) {
+    return (piece.shown ??= this.legible(piece));
+  }
+
+  // What a person can read of a control's label.
+  labelOf(element) {
+    const texts = this.labels.get(element.labels?.[0]) ?? [];
+    return texts
+      .map((piece) => (piece === SPACE ? " " : this.shown(piece)))
+      .join("")
+      .replaceAll("](", "]\\(")
+      .replace(/\s+/g, " ")
+      .trim();
   }
 
   // What a person can read of a text.
@@ -116,7 +239,7 @@ class Walk {
     if (style.visibility !== "visible" || !(rect.width || rect.height)) reason = "not displayed";
     else if (rect.height < LEAST_LINE || (data.length > 3 && this.isTiny(rect, data))) reason = "tiny";
     else reason = scene.outOfSight(rect, look) ?? scene.unreadable(node, style, rect, look);
-    if (reason) return this.drop(reason, data), "";
+    if (reason) return (this.drop(reason, data), "");
     const covers = scene.covers(rect, look, node);
     const whole = !covers && holds(look.place.clip, rect, 3);
     return visibleText(whole ? data : this.wordsInSight(piece, covers ?? []), this.drop);
@@ -129,14 +252,15 @@ class Walk {
 
   wordsInSight({ node, data, look }, covers) {
     let count = 0;
-    const shown = data.replace(/\S+/g, (word, at) => {
+    const shown = data.replace(WORD, (word, at) => {
       let reason = "clipped";
       if (count++ < MOST_WORDS) {
         this.range.setStart(node, at);
         this.range.setEnd(node, at + word.length);
         const rect = this.range.getBoundingClientRect();
         const part = within(rect, look.place.clip);
-        const readable = part.bottom - part.top > rect.height / 3 && part.right - part.left > Math.min(rect.width / 2, 24);
+        const readable =
+          part.bottom - part.top > rect.height / 3 && part.right - part.left > Math.min(rect.width / 2, 24);
         if (readable && !covers.some((cover) => share(part, cover) > 0.75)) return word;
         if (readable) reason = "covered";
       }
@@ -161,6 +285,8 @@ class Lines {
   cells = null;
   code = false;
   rows = new Map();
+  said = new Set(); // texts of labels that their control has already shown as its name
+  latest = ""; // the last control, as it was written
 
   constructor(walk) {
     this.walk = walk;
@@ -182,17 +308,46 @@ class Lines {
   }
 
   text(piece) {
-    const text = this.walk.legible(piece);
-    if (!text) return this.space();
-    if (!this.opened.length) this.items.push([this.lines.length, "text", text, piece.node.parentElement ?? piece.node.parentNode.host]);
-    if (this.code) {
+    let text = this.walk.shown(piece);
+    // Two texts together must not pass for a ref either.
+    if (text[0] === "(" && this.line.endsWith("]")) text = `\\${text}`;
+    if (!text || (this.said.has(piece) && !this.opened.length)) return this.space();
+    if (!this.opened.length)
+      this.items.push([this.lines.length, "text", text, piece.node.parentElement ?? piece.node.parentNode.host]);
+    if (this.code || (piece.keepsLines && !this.opened.length && !this.cells)) {
       const [first, ...rest] = text.split("\n");
       this.line += first;
-      for (const each of rest) this.break(), (this.line += each);
+      for (const each of rest) (this.break(), (this.line += each));
     } else {
       const plain = text.replace(/\s+/g, " ");
       this.line += plain[0] === " " && this.line.endsWith(" ") ? plain.slice(1) : plain;
     }
+  }
+
+  // Its place cannot be measured, so it must lie in the flow of an element that shows, and is cut like a name.
+  generated({ element, which, look }) {
+    const { scene, drop } = this.walk;
+    const style = getComputedStyle(element, which);
+    const strings = /^"((?:[^"\\]|\\.)*)"/.exec(style.content);
+    if (!strings || style.display === "none") return;
+    const words = strings[1].replace(/\\(?:[\da-f]+ ?|(.))/g, (_, escaped) => escaped ?? " ");
+    const text = flat(words, drop);
+    const own = {
+      ...look,
+      alpha: look.alpha * style.opacity,
+      ground: over(colour(style.backgroundColor), look.ground),
+    };
+    const inFlow = style.position === "static" && style.transform === "none" && style.textIndent === "0px";
+    const shows =
+      inFlow &&
+      parseFloat(style.fontSize) >= LEAST_LINE &&
+      this.walk.canSee({ element, style, look }) &&
+      !scene.unreadable(element, style, element.getBoundingClientRect(), own);
+    if (!shows) return drop("generated text", text);
+    this.space();
+    if (!this.opened.length) this.items.push([this.lines.length, "text", short(text), element]);
+    this.line += short(text);
+    this.space();
   }
 
   marker({ prefix }) {
@@ -242,30 +397,75 @@ class Lines {
     const inner = this.line.slice(start);
     const text = inner.trim();
     if (!text && !this.walk.canSee(piece)) return;
+    // A wrapper around one control adds nothing to it.
+    if (piece.role === "clickable" && text && text === this.latest) return;
+    const { ariaLabel } = piece.element;
+    if (text && ariaLabel && !text.includes(ariaLabel)) this.walk.drop("unused names", ariaLabel);
     this.line = this.line.slice(0, start) + (inner[0] === " " ? " " : "");
-    this.control(piece, text || short(nameOf(piece.element)), true);
+    this.control(piece, text || nameOf(piece.element, this.walk.drop), true);
     if (inner.endsWith(" ")) this.space();
   }
 
-  control({ element, role }, name, legible) {
-    this.items.push([this.lines.length, role, role === "select" && legible ? `${name} ${flat(element.textContent)}` : name, element]);
-    this.line += `[${name}](${refs.name(element, this.rows)}${role === "link" ? "" : ` ${role}`}${stateOf(element, role, legible)})`;
+  // A label beside its control is written once, as the control's name.
+  takeLabel(element) {
+    const name = this.walk.labelOf(element);
+    if (!name) return "";
+    const label = element.labels[0];
+    if (label.parentNode.contains(element)) {
+      const before = this.line.trimEnd();
+      const follows = this.items.at(-1)?.[1] === "text" && label.contains(this.items.at(-1)[3]);
+      if (follows && !this.opened.length) {
+        if (before.endsWith(name)) this.line = before.slice(0, -name.length);
+        else if (!before && !this.cells && this.lines.at(-1) === name) this.lines.pop();
+      }
+      if (!label.querySelector("a, button")) for (const piece of this.walk.labels.get(label)) this.said.add(piece);
+    }
+    return name;
+  }
+
+  control(piece, name, legible) {
+    const { element, role } = piece;
+    this.items.push([
+      this.lines.length,
+      role,
+      role === "select" && legible ? `${name} ${flat(element.textContent)}` : name,
+      element,
+    ]);
+    const state = stateOf(piece, name, legible, this.walk.drop);
+    this.latest = `[${name}](${refs.name(element, this.rows)}${role === "link" ? "" : ` ${role}`}${state})`;
+    this.line += this.latest;
   }
 
   leaf(piece) {
     const { element, role, style, look } = piece;
     const { walk } = this;
-    if (holdsSecret.has(element) && element.value) walk.secretField = element.type !== "password" ? "shown" : walk.secretField || "dotted";
+    if (holdsSecret.has(element) && element.value)
+      walk.secretField = element.type !== "password" ? "shown" : walk.secretField || "dotted";
     // A styled checkbox or file input hides behind its label.
-    const byLabel = /checkbox|radio|file/.test(role) && [...(element.labels ?? [])].some((label) => label.checkVisibility({ opacityProperty: true, visibilityProperty: true }) && label.offsetWidth > LEAST_BOX);
-    if (!byLabel && !walk.canSee(piece)) return;
+    const byLabel =
+      /checkbox|radio|file/.test(role) &&
+      [...(element.labels ?? [])].some(
+        (label) =>
+          label.checkVisibility({ opacityProperty: true, visibilityProperty: true }) && label.offsetWidth > LEAST_BOX,
+      );
+    const isField = element.localName === "input" || element.localName === "textarea";
+    if (!byLabel && !walk.canSee(piece)) {
+      const holdsText = isField && role !== "checkbox" && role !== "radio" && !showsDots(element, style);
+      return walk.drop("unseen fields and images", (holdsText ? element.value : element.alt) ?? "");
+    }
     this.space();
     if (!role) {
-      const name = element.position >= 0 ? `${Math.round(element.position * 100)}%` : short(nameOf(element));
+      const name = element.position >= 0 ? `${Math.round(element.position * 100)}%` : nameOf(element, walk.drop);
       this.line += this.opened.length ? name : `![${name}]`;
     } else {
-      const legible = !element.value || (parseFloat(style.fontSize) >= LEAST_BOX && !walk.scene.unreadable(element, style, element.getBoundingClientRect(), look));
-      this.control(piece, role === "scrollable" ? "" : short(nameOf(element)), legible || role === "range" || role === "color");
+      const legible =
+        !(element.value || role === "select") ||
+        (parseFloat(style.fontSize) >= LEAST_BOX &&
+          !walk.scene.unreadable(element, style, element.getBoundingClientRect(), look));
+      const isBox = role === "scrollable" || role === "editor";
+      const name = isBox ? "" : (role !== "button" && this.takeLabel(element)) || nameOf(element, walk.drop);
+      this.space();
+      this.control(piece, name, legible || role === "range" || role === "color");
     }
     this.space();
   }
@@ -292,7 +492,7 @@ function read(withItems) {
     text: lines.join("\n"),
     items: lastItems.map((item) => item.slice(0, 3)),
     dropped: walk.dropped,
-    dropped_text: walk.droppedText,
+    dropped_text: walk.droppedText + walk.droppedMarkup,
     secret_field: walk.secretField,
     probe,
   };
@@ -304,6 +504,10 @@ function describe(picked) {
     const found = lastItems[at][3];
     const element = (lastItems[at][1] === "text" && found.closest("label")?.control) || found;
     const { x, y, width, height } = element.getBoundingClientRect();
-    return { ref: refs.name(element), box: [x, y, width, height], href: element instanceof HTMLAnchorElement ? element.href : "" };
+    return {
+      ref: refs.name(element),
+      box: [x, y, width, height],
+      href: element instanceof HTMLAnchorElement ? element.href : "",
+    };
   });
 }
