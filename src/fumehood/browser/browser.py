@@ -56,8 +56,13 @@ class Browser:
         return self.devtools.send("Runtime.runIfWaitingForDebugger", session)
 
     def is_ours(self, target: dict[str, Any]) -> bool:
-        """The owner's own script may have tabs here as well."""
+        """The owner's own script may have tabs here as well, and an outside browser has other users."""
+        if self.context:
+            return target["type"] == "page" and self.in_context(target)
         return target["type"] == "page" and (self._opening > 0 or target.get("openerId") in self.tabs)
+
+    def in_context(self, target: dict[str, Any]) -> bool:
+        return target.get("browserContextId") == self.context.get("browserContextId")
 
     def _hear(self, name: str, params: dict[str, Any]) -> None:
         if name == "Target.attachedToTarget":
@@ -74,8 +79,13 @@ class Browser:
 
     def _adopt(self, session: str, target: dict[str, Any], *, waiting: bool) -> None:
         if not waiting or not self.is_ours(target) or target["targetId"] in self.tabs:
+            # Staying attached would make its frames and workers wait for us, and nobody listens for them.
             if waiting:
-                self.release(session)
+                self.devtools.send("Runtime.runIfWaitingForDebugger", session).add_done_callback(
+                    lambda _: self.devtools.send("Target.detachFromTarget", sessionId=session)
+                )
+            elif self.context and not self.in_context(target):
+                self.devtools.send("Target.detachFromTarget", sessionId=session)
             return
         opener = self.tabs.get(target.get("openerId", ""))
         if len(self.tabs) >= MOST_TABS and opener:

@@ -51,6 +51,7 @@ class DevTools:
     def __init__(self, transport: Transport) -> None:
         self.error: FumehoodError | None = None
         self.listeners: dict[str, Listener] = {}  # by session; each hears "ended" last
+        self.overhear: Callable[[str, str, dict[str, Any]], None] | None = None  # every session, and first
         self._transport = transport
         self._calls: dict[int, tuple[str, asyncio.Future[dict[str, Any]]]] = {}
         self._count = 0
@@ -78,8 +79,10 @@ class DevTools:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             message = _lenient(data)
         if message.id is None:
-            if listener := self.listeners.get(message.session_id):
-                with contextlib.suppress(KeyError, TypeError, AttributeError, ValueError, IndexError):
+            with contextlib.suppress(KeyError, TypeError, AttributeError, ValueError, IndexError):
+                if self.overhear:
+                    self.overhear(message.session_id, message.method, message.params)
+                if listener := self.listeners.get(message.session_id):
                     listener(message.method, message.params)
         elif (call := self._calls.pop(message.id, None)) and not call[1].done():
             if message.error is None:
