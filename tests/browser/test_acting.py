@@ -257,3 +257,29 @@ def test_a_browser_has_a_count_of_actions_and_a_time_limit(show, net):
     with pytest.raises(LimitError, match="time limit"):
         page.observe()
     assert page.box.exec("true").exit_code == 0
+
+
+def test_a_frame_that_moves_between_processes_is_still_read(show, net):
+    net.a.routes["/near"], net.b.routes["/far"] = "Near", "Far"
+    buttons = "".join(
+        f"<button onclick=\"f.src = '{url}'\">{url[-3:]}</button>"
+        for url in (f"{net.a.url}/near", f"{net.b.url}/far")
+    )
+    page = show(f"{buttons}<iframe id=f src={net.b.url}/far></iframe>")
+    for label, text in [("ear", "Near"), ("far", "Far")] * 3:
+        page.click(page.ref(label))
+        page.wait(f"(frame)\n{text}")
+        assert text in page.observe().content
+
+
+def test_a_worker_may_start_workers(show, net):
+    def script(source):
+        return lambda request: asyncio.sleep(0, web.Response(text=source, content_type="text/javascript"))
+
+    net.a.routes["/inner.js"] = script("postMessage('From within')")
+    net.a.routes["/outer.js"] = script("new Worker('/inner.js').onmessage = (e) => postMessage(e.data)")
+    page = show(
+        "<p id=out></p><script>new Worker('/outer.js').onmessage = (e) => out.textContent = e.data</script>"
+    )
+    page.wait("From within")
+    assert page.observe().content == "From within"

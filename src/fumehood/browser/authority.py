@@ -57,7 +57,7 @@ class Authority:
         self.login = ""  # whose saved login this browser has
         self._judge = judge
         self._policy = policy
-        self._secrets = secrets
+        self.secrets = secrets
         self._is_inside = is_inside
         self._keep = keep
         self._expected: dict[tuple[str, str], tuple[Tab, Frame | None, str]] = {}
@@ -161,7 +161,7 @@ class Authority:
         """The text to type, and what the page's side must check again as it types."""
         origin, secret = frame.origin, self._policy.secrets[name]
         await self.permit("secret", tab, frame, secret=name, password_field=is_password)
-        text = await self._secrets.typed(name)
+        text = await self.secrets.typed(name)
         came_from = [action_at(each) for each in reversed((*tab.origins, tab.origin))]
         self.signed_in(rules.signed_in_with(self._policy, action_at(origin), came_from))
         self._judge.job.state.typed[name] = action_at(origin).origin

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,7 +28,7 @@ def scripts() -> tuple[str, str]:
         parts = "\n".join((folder / f"{name}.js").read_text() for name in names)
         return f'(() => {{"use strict"; const SIGNAL = "{signal}";\n{parts}\n}})()'
 
-    return joined("sight", "refs", "controls", "walk", "act"), joined("causes")
+    return joined("sight", "refs", "controls", "walk", "lines", "read", "act"), joined("causes")
 
 
 class Unready(BrowserError):
@@ -51,6 +52,8 @@ class Frame:
         self.parent = parent
         self.prefix = prefix
         self.session = ""
+        self.own_session = ""  # while it has a process of its own
+        self.withheld: deque[tuple[str, dict[str, Any]]] = deque(maxlen=4)  # other sessions' worlds meanwhile
         self.origin = ""
         self.url = ""
         # By unique id: a new process counts from one again, so a number could name another document's world.
@@ -175,10 +178,22 @@ class Frames:
             self._forget(child)
             self.all.pop(child.id, None)
 
+    def lose(self, session: str) -> None:
+        """A frame that had this session to itself may have moved back into its parent's process."""
+        self.hear(session, "Runtime.executionContextsCleared", {})
+        for frame in [each for each in self.all.values() if each.own_session == session]:
+            frame.own_session = ""
+            while frame.withheld:
+                other, params = frame.withheld.popleft()
+                self.hear(other, "Runtime.executionContextCreated", params)
+
     def hear(self, session: str, name: str, params: dict[str, Any]) -> None:
         if name == "Runtime.executionContextCreated":
             context = params["context"]
             frame = self.get(context["auxData"]["frameId"])
+            if frame.own_session not in ("", session):  # two processes' events come in no fixed order
+                frame.withheld.append((session, params))
+                return
             if frame.session != session:
                 frame.session, frame.context, frame.page_context = session, None, None
             if context["name"] == WORLD:

@@ -22,7 +22,7 @@ from fumehood.errors import BrowserError
 from fumehood.gateway import bodies, messages, replies
 from fumehood.gateway.judge import Judge, Passage, Refused
 from fumehood.gateway.messages import BadMessage, Head
-from fumehood.gateway.relay import Relay
+from fumehood.gateway.requests import action_of, service_at
 from fumehood.gateway.upstream import Unreachable
 from fumehood.gateway.writes import Write
 from fumehood.policy.actions import Action, Decision
@@ -62,17 +62,6 @@ class _Request(msgspec.Struct, rename="camel"):
         return head
 
 
-class _Reader(Relay):
-    """The relay's own reading of a request, with no connection behind it."""
-
-    def __init__(self, judge: Judge) -> None:
-        self._judge, self._compartment, self._origin = judge, "browser", None
-
-    def read(self, head: Head) -> tuple[Action, Service | None]:
-        action = self._action(head)
-        return action, self._service(action.host, action.port)
-
-
 def _needs_gateway(policies: Sequence[Policy], service: Service | None, decision: Decision) -> str | None:
     """What the policy asks for here that takes a gateway in the request's path."""
     if service and (service.has_credentials or service.headers or service.query or service.idempotency_key):
@@ -94,8 +83,7 @@ class Interception:
         self._browser = browser
         self._devtools = browser.devtools
         self._judge = judge
-        self._reader = _Reader(judge)
-        self._secrets = browser.authority._secrets
+        self._secrets = browser.authority.secrets
         self._frames: set[str] = set()  # and workers
         self._held: dict[str, asyncio.Task[None]] = {}
         self._replies: dict[str, asyncio.Future[int | None]] = {}
@@ -135,7 +123,7 @@ class Interception:
         """Chromium sends what a page's speculation rules name without holding it, and has no switch for that."""
         try:
             request = checked(reported, _Request)
-            action, _ = self._reader.read(request.head(0))
+            action = action_of(request.head(0), self._judge.policies, "browser", None)
         except (BadMessage, BrowserError):
             self._devtools.end(BrowserError("a page prefetched an unreadable address; open a new one"))
             return
@@ -186,7 +174,8 @@ class Interception:
     async def _permit(self, request: _Request) -> Passage:
         judge, body = self._judge, request.body()
         head = request.head(1 if body is None else len(body))
-        action, service = self._reader.read(head)
+        action = action_of(head, self._judge.policies, "browser", None)
+        service = service_at(self._judge.policies, action.host, action.port)
         if body is None or len(body) > bodies.LARGEST:
             raise judge.refusal(action, _beyond("send a body that is hidden from us or over 32MiB"))
         encoded = head.values.get(b"content-encoding", b"identity").lower() != b"identity"

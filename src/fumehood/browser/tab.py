@@ -127,10 +127,10 @@ class Tab:
 
     def _attach_child(self, session: str, target: dict[str, Any]) -> None:
         if target["type"] == "iframe":
-            self.frames.get(target["targetId"], target.get("parentFrameId", ""))
+            self.frames.get(target["targetId"], target.get("parentFrameId", "")).own_session = session
             self._attach(session)
         else:
-            self.browser.release(session)
+            self.devtools.send("Runtime.runIfWaitingForDebugger", session)
 
     def _hear_network(self, name: str, params: dict[str, Any]) -> None:
         if name == "Network.requestWillBeSent":
@@ -170,7 +170,7 @@ class Tab:
         self._sessions.discard(session)
         self.devtools.listeners.pop(session, None)
         self.devtools.fail_calls(error, session)
-        self.frames.hear(session, "Runtime.executionContextsCleared", {})
+        self.frames.lose(session)
 
     def end(self, error: FumehoodError) -> None:
         self.error = self.error or error

@@ -11,7 +11,8 @@ from fumehood.gateway.bodies import Bodies
 from fumehood.gateway.credentials import Credentials
 from fumehood.gateway.judge import Judge, Refused
 from fumehood.gateway.pump import pump
-from fumehood.gateway.relay import Origin, Parts, Relay
+from fumehood.gateway.relay import Parts, Relay
+from fumehood.gateway.requests import Origin
 from fumehood.gateway.streams import Connection, Stream, TooLong
 from fumehood.gateway.tools import Tools
 from fumehood.gateway.upstream import Unreachable, Upstream

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
@@ -14,29 +13,16 @@ from fumehood.gateway.credentials import Credentials
 from fumehood.gateway.exchange import Exchange
 from fumehood.gateway.judge import Judge, Passage, Refused
 from fumehood.gateway.messages import BadMessage, Head
+from fumehood.gateway.requests import Origin, action_of, service_at
 from fumehood.gateway.secrets import Secrets
 from fumehood.gateway.streams import Connection
 from fumehood.gateway.tools import Tools
 from fumehood.gateway.upstream import Unreachable, Upstream
-from fumehood.policy import hosts
 from fumehood.policy.actions import Action, Compartment
-from fumehood.policy.payload import Payload
 from fumehood.policy.rules.service import needs_body
-from fumehood.policy.services import Service
 from fumehood.wire.frames import TOOLS_HOST
 
-_ABSOLUTE = re.compile(r"(https?)://([^/?#@]+)([^#]*)", re.IGNORECASE)
-# Some servers take an underscore for a hyphen.
-_OVERRIDE = re.compile(
-    rb"x[-_](http[-_]method([-_]override)?|method[-_]override|(original|rewrite|override|forwarded)[-_](ur[il]|path|prefix|method|host))"
-)
 _LINGER_SECONDS = 5
-
-
-class Origin(NamedTuple):
-    scheme: str
-    host: str
-    port: int
 
 
 class Parts(NamedTuple):
@@ -93,7 +79,10 @@ class Relay:
         try:
             if (head := await messages.read_head(self._client, request=True)) is None:
                 return False
-            action, body = self._action(head), HeldBody(self._parts.bodies, self._client, head)
+            action, body = (
+                action_of(head, self._judge.policies, self._compartment, self._origin),
+                HeldBody(self._parts.bodies, self._client, head),
+            )
             return await (self._call_tool if action.host == TOOLS_HOST else self._forward)(head, action, body)
         except Refused as refusal:
             status, text = 403, str(refusal)
@@ -129,52 +118,6 @@ class Relay:
                 while await self._client.read():
                     pass
 
-    def _service(self, host: str, port: int) -> Service | None:
-        named = (policy.service_at(host, port) for policy in self._judge.policies if policy.services)
-        return next((each[1] for each in named if each), None)
-
-    def _action(self, head: Head) -> Action:
-        target, origin = head.target.decode("latin-1"), self._origin
-        named = []
-        try:
-            if match := _ABSOLUTE.fullmatch(target):
-                scheme = match[1].lower()
-                named.append(hosts.parse_authority(match[2], hosts.WEB_PORTS[scheme]))
-                origin = origin or Origin(scheme, *named[0])
-                target = match[3] if match[3].startswith("/") else "/" + match[3]
-            # TRACE would echo the headers that the gateway adds.
-            if origin is None or not target.startswith("/") or "#" in target or head.method == "TRACE":
-                raise BadMessage("its method or target is not one that the gateway passes")
-            if b"host" in head.values:
-                named.append(hosts.parse_authority(head.values[b"host"].decode("latin-1"), origin.port))
-        except ValueError as error:
-            raise BadMessage(str(error)) from None
-        is_local = hosts.is_localhost(origin.host)
-        service = self._service(origin.host, origin.port) if is_local else None
-        others = (
-            name for name in named if name != origin[1:] and not (service and service.url.governs(*name))
-        )
-        query = target.partition("?")[2]
-        return Action(
-            kind="host_port" if is_local and not service else "http",
-            compartment=self._compartment,
-            scheme=origin.scheme,
-            host=service.url.host if service else origin.host,
-            port=origin.port,
-            method=head.method,
-            target=target,
-            headers=tuple(head.passed_on()),
-            has_body=bool(head.length(0)),
-            content_type=head.values.get(b"content-type", b"").decode("latin-1"),
-            upgrade=head.wants_websocket,
-            overridden=any(map(_OVERRIDE.fullmatch, head.values))
-            or (
-                ("ethod" in query.lower() or "%" in query)
-                and Payload(query, "", b"").overrides_method(in_body=False)
-            ),
-            other_name=next((hosts.authority(*name) for name in others), None),
-        )
-
     async def _reach(self, action: Action, body: HeldBody) -> Passage | None:
         """Get permission and a connection. The sandbox's own localhost needs only the second."""
         origin = Origin(action.scheme, action.host, action.port)
@@ -204,7 +147,7 @@ class Relay:
         )
 
     async def _forward(self, head: Head, action: Action, body: HeldBody) -> bool:
-        service = self._service(action.host, action.port)
+        service = service_at(self._judge.policies, action.host, action.port)
         if service and (needs_body(service, action) or action.line in self._judge.job.state.unknown):
             action = await body.load(action)
         if action.compartment == "browser":

@@ -1,0 +1,35 @@
+// What the host calls to read a frame.
+
+let lastItems = [];
+
+function read(withItems) {
+  const walk = new Walk();
+  if (document.documentElement) walk.element(document.documentElement, walk.scene.top(), { depth: 0 });
+  const { lines, items } = new Lines(walk);
+  lastItems = withItems ? items : [];
+  const probe = rootsMayBeHidden;
+  rootsMayBeHidden = false;
+  return {
+    title: flat(document.title),
+    text: lines.join("\n"),
+    items: lastItems.map((item) => item.slice(0, 3)),
+    dropped: walk.dropped,
+    dropped_text: walk.droppedText + walk.droppedMarkup,
+    secret_field: walk.secretField,
+    probe,
+  };
+}
+
+// Refs and boxes for the items that the host has picked.
+function describe(picked) {
+  return picked.map((at) => {
+    const found = lastItems[at][3];
+    const element = (lastItems[at][1] === "text" && found.closest("label")?.control) || found;
+    const { x, y, width, height } = element.getBoundingClientRect();
+    return {
+      ref: refs.name(element),
+      box: [x, y, width, height],
+      href: element instanceof HTMLAnchorElement ? element.href : "",
+    };
+  });
+}
