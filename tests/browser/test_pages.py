@@ -144,3 +144,12 @@ def test_read(net, project, tmp_path):
     (tmp_path / "p.toml").write_text(pin + 'deny = ["a.test"]')
     assert cli("read", "--policy", tmp_path / "p.toml", net.plain_a.url).returncode == 1
     assert cli("read", "file:///etc/passwd").returncode == 2
+
+
+@pytest.mark.parametrize("flags", [[], ["--record"]])
+def test_read_keeps_a_video_and_a_trace_when_asked(net, project, state, flags):
+    net.plain_a.routes["/"] = "Hello"
+    assert cli("read", f"localhost:{net.plain_a.port}", *flags).returncode == 0
+    assert {path.suffix for path in state.glob("runs/*/browser/*")} == (
+        {".png", ".webm", ".zip"} if flags else {".png"}
+    )

@@ -11,9 +11,9 @@ from fumehood.cli import summary
 from fumehood.cli.app import NO
 from fumehood.cli.flags import chosen_policy, project_folder, sandbox_flags
 from fumehood.cli.output import say, show
+from fumehood.cli.public_web import public_web
 from fumehood.errors import UsageError
 from fumehood.policy import hosts
-from fumehood.policy.base import plain
 from fumehood.policy.model import Policy
 from fumehood.record.store import Store
 from fumehood.sandbox.blocking import Sandbox
@@ -21,25 +21,12 @@ from fumehood.text import one_line
 
 
 def _for_reading(policy: Policy, url: str) -> Policy:
-    """The public web and the place that the owner has typed. A page gets none of the project's other grants."""
     try:
         parts = urlsplit(url)
         host, port = hosts.parse_authority(parts.netloc.rpartition("@")[2], hosts.WEB_PORTS[parts.scheme])
     except ValueError as error:
         raise UsageError(f"{one_line(url)} is not a web address: {error}") from None
-    network = plain(policy.network)
-    kept = {key: network[key] for key in ("deny", "ca_files", "resolve")}
-    kept["internal"] = (
-        [hosts.authority(host, port)]
-        if any(each.covers(host, port) for each in policy.network.internal)
-        else []
-    )
-    typed = (
-        {"allow": ["*"], "host_ports": [port]}
-        if hosts.is_localhost(host)
-        else {"allow": ["*", hosts.authority(host, port)]}
-    )
-    return policy.only("isolation", "limits", "record").widened({"network": kept | typed})
+    return public_web(policy, [(host, port)])
 
 
 @click.command("read")

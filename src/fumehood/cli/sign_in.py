@@ -7,9 +7,8 @@ import click
 from fumehood.browser.authority import action_at
 from fumehood.browser.observation import Match
 from fumehood.cli.output import say, show
+from fumehood.cli.public_web import public_web
 from fumehood.errors import BrowserError, UsageError
-from fumehood.policy import hosts
-from fumehood.policy.base import plain
 from fumehood.policy.model import Policy
 from fumehood.policy.services import Url
 from fumehood.record.masker import SHORTEST
@@ -25,16 +24,8 @@ _QUESTION = "A number, `enter` for the Enter key, nothing to look again, or `don
 
 def policy_for(policy: Policy, origins: Sequence[str]) -> Policy:
     """Pages may read the public web, and post only to these origins. The record keeps no content."""
-    urls, network = [Url.parse(origin) for origin in origins], policy.network
-    places = {url: hosts.authority(url.host, url.port) for url in urls if not url.is_local}
-    inner = [url for url in places if any(each.covers(url.host, url.port) for each in network.internal)]
-    reach = {key: plain(network)[key] for key in ("deny", "ca_files", "resolve")} | {
-        "allow": ["*", *places.values()],
-        "internal": [places[url] for url in inner],
-        "host_ports": [url.port for url in urls if url.is_local],
-    }
-    return policy.only("isolation", "limits", "record").widened(
-        {"network": reach, "browser": {"sign_in": list(origins)}, "record": {"content": False}}
+    return public_web(policy, [(url.host, url.port) for url in map(Url.parse, origins)]).widened(
+        {"browser": {"sign_in": list(origins)}, "record": {"content": False}}
     )
 
 
