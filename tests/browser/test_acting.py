@@ -283,3 +283,59 @@ def test_a_worker_may_start_workers(show, net):
     )
     page.wait("From within")
     assert page.observe().content == "From within"
+
+
+def test_struck_and_raised_text_is_marked_and_still_found(show):
+    page = show(
+        "Was <s>$20</s> <span style='text-decoration:line-through'>$30 </span>now $10<sup>99</sup> | <a href=/x>buy</a>"
+    )
+    assert page.observe().content == "Was ~~$20~~ ~~$30~~ now $10^99 | [buy](e1)"
+    page.wait("$30 now $1099 | buy", timeout=0)
+    assert page.find("1099 | buy")
+    with pytest.raises(WaitTimeout):
+        page.wait("e1", timeout=0)
+
+
+def test_check_needs_a_checkbox_that_changes(show):
+    page = show(
+        f"{SAY}<button onclick=say('deleted')>Delete</button><label><input type=checkbox>Free</label>"
+        "<label><input type=checkbox onclick='return false'>Stuck</label>"
+    )
+    assert "checked" in page.check(page.ref("Free")).content
+    for label, said in (("Delete", "not a checkbox"), ("Stuck", "did not change")):
+        with pytest.raises(BrowserError, match=said):
+            page.check(page.ref(label))
+    assert "deleted" not in page.observe().content
+
+
+@pytest.mark.parametrize(
+    ("field", "fits", "other"), [("type=number", "1.5", "1,5"), ("maxlength=3", "abc", "abcd")]
+)
+def test_fill_enters_the_whole_text_or_none(show, field, fits, other):
+    page = show(f"<input {field} aria-label=Field>")
+    page.fill(page.ref("Field"), fits)
+    with pytest.raises(BrowserError, match="it takes"):
+        page.fill(page.ref("Field"), other)
+    assert f'"{fits}"' in page.observe().content
+
+
+def test_type_takes_text_as_people_paste_it(show):
+    page = show("<textarea aria-label=Field oninput='document.title = escape(this.value)'></textarea>")
+    page.type("a\r\nb\xa0c", page.ref("Field"))
+    assert page.press("Shift+1").title == "a%0Ab%A0c%21"
+
+
+def test_an_argument_of_the_wrong_kind_is_named(show, net):
+    page = show("<input type=file aria-label=File>", net.policy({"browser": {"upload": [net.a.url]}}))
+    ref = page.ref("File")
+    page.box.files.write("a", "a")
+    for call in (
+        lambda: page.wait("x", timeout=None),
+        lambda: page.wait(5),
+        lambda: page.upload(ref, ["a"]),
+        lambda: page.upload(ref, "a", "a"),
+        lambda: page.drag(None, 3),
+        lambda: page.write_clipboard(None),
+    ):
+        with pytest.raises(UsageError):
+            call()

@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import hashlib
 import json
@@ -371,3 +372,84 @@ def test_local_pages_are_refused_by_address_and_by_link(show, url):
         page.goto(url)
     page.click(page.ref("Local"))
     assert not page.url.startswith(url[:5])
+
+
+@pytest.mark.parametrize("kind", ["text", "password"])
+def test_a_secret_cannot_be_edited_in_a_field_that_replaced_its_own(show, rules, kind):
+    swap = f"p.replaceWith(Object.assign(document.createElement('input'), {{type: '{kind}', value: p.value, title: 'Copy'}}))"
+    page = show(
+        f'<input id=p type=password aria-label=Password><button onclick="{swap}">Show</button>', rules()
+    )
+    page.fill(page.ref("Password"), "{{PASSWORD}}")
+    page.click(page.ref("Show"))
+    with pytest.raises(RefusedError, match="a secret"):
+        page.press("Backspace", page.ref("Copy"))
+    page.fill(page.ref("Copy"), "other")
+    page.press("Backspace", page.ref("Copy"))
+
+
+def test_a_legible_secret_cannot_be_selected_or_dragged(show, rules):
+    toggle = "p.type = p.type == 'text' ? 'password' : 'text'"
+    page = show(
+        f'<input id=p type=password aria-label=Password><button onclick="{toggle}">Show</button>', rules()
+    )
+    page.fill(page.ref("Password"), "{{PASSWORD}}")
+    attempts = (
+        lambda: page.mouse.click(20, 15, count=2),
+        lambda: page.drag((20, 15), (300, 15)),
+        lambda: page.mouse.down(20, 15),
+    )
+    page.click(page.ref("Show"))
+    for attempt in attempts:
+        with pytest.raises(RefusedError, match="shows a secret"):
+            attempt()
+    page.click(page.ref("Show"))
+    for attempt in attempts:
+        attempt()
+
+
+def test_a_secret_is_typed_whole_and_by_its_right_name(show, rules):
+    page = show(
+        "<input type=password maxlength=12 aria-label=Short><input type=password maxlength=13 aria-label=Long>",
+        rules(),
+    )
+    with pytest.raises(BrowserError, match="at most 12"):
+        page.fill(page.ref("Short"), "{{PASSWORD}}")
+    with pytest.raises(UsageError, match="no secret"):
+        page.fill(page.ref("Long"), "{{PASWORD}}")
+    page.fill(page.ref("Long"), "{{PASSWORD}}")
+
+
+@pytest.mark.parametrize("permission", ["submit", "pay"])
+def test_a_card_field_makes_a_payment_however_it_is_filled(show, net, rules, permission):
+    form = "<form method=post action=/charge><label>CVC <input name=x></label></form>"
+    page = show(form, rules(**{permission: [net.a.url]}))
+    page.type("123\n", page.ref("CVC"))
+    assert bool(posts(net.a)) == (permission == "pay")
+
+
+@pytest.mark.parametrize("permission", ["submit", "pay"])
+def test_a_listed_payment_may_be_a_get(show, net, rules, permission):
+    page = show(
+        "<a href=/buy/1>Buy</a>", rules(payments=[f"GET {net.a.url}/buy/*"], **{permission: [net.a.url]})
+    )
+    page.click(page.ref("Buy"))
+    assert any(seen.target == "/buy/1" for seen in net.a.seen) == (permission == "pay")
+
+
+def test_a_download_in_a_new_tab_leaves_none_open(show, net, rules):
+    html = offering(net, {"file": b"x"}).replace("<a ", "<a target=_blank ")
+    page = show(html, rules(download=[net.a.url]))
+    assert page.download(page.ref("file")).size == 1
+    assert len(page.box.browser.pages()) == 1
+
+
+def test_a_download_may_take_long_to_make(show, net, rules):
+    async def slow(request):
+        await asyncio.sleep(7.5)
+        return web.Response(body=b"made")
+
+    net.a.routes["/slow"] = slow
+    save = "confirm('Sure?') && fetch('/slow').then(r => r.blob()).then(b => Object.assign(document.createElement('a'), {href: window.URL.createObjectURL(b), download: 'f'}).click())"
+    page = show(f'<button onclick="{save}">Export</button>', rules(download=[net.a.url]))
+    assert page.download(page.ref("Export"), accept=True).size == 4

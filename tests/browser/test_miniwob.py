@@ -156,7 +156,7 @@ def menu(task):
     *parents, last = task.asked("Select (.*)")[0].split(">")
     for parent, child in zip(parents, [*parents[1:], last], strict=True):
         task.hover(task.named(parent, "menuitem")[0].ref)
-        task.wait(f"[{child}]")
+        task.wait(f"- {child}")
     task.push(last, "menuitem")
 
 

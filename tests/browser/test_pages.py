@@ -1,6 +1,7 @@
 import struct
 
 import pytest
+from aiohttp import web
 from support.shell import CANARY, cli, decisions, ok, soon
 
 from fumehood import BrowserError, RefusedError, Sandbox, UsageError
@@ -153,3 +154,12 @@ def test_read_keeps_a_video_and_a_trace_when_asked(net, project, state, flags):
     assert {path.suffix for path in state.glob("runs/*/browser/*")} == (
         {".png", ".webm", ".zip"} if flags else {".png"}
     )
+
+
+def test_read_says_that_an_attachment_is_no_page(net, project):
+    async def attachment(request):
+        return web.Response(body=b"a,b", headers={"Content-Disposition": "attachment"})
+
+    net.plain_a.routes["/"] = attachment
+    result = cli("read", f"localhost:{net.plain_a.port}")
+    assert (result.returncode, result.stdout, "not a page" in result.stderr) == (1, "", True)

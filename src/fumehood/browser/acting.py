@@ -11,6 +11,7 @@ import msgspec
 from fumehood.browser.devtools import ProtocolError, checked
 from fumehood.browser.frames import Frame, Unready
 from fumehood.browser.keys import Key
+from fumehood.browser.reading import Reader
 from fumehood.browser.tab import Tab
 from fumehood.errors import BrowserError, RefusedError, StaleError, UsageError
 from fumehood.policy.services import REFERENCE
@@ -28,7 +29,8 @@ class Facts(msgspec.Struct):
 
     point: Point = (0, 0)
     scrolled: bool = False
-    in_form: bool = False
+    multiple: bool = False
+    dotted: str = ""  # what the password field with the focus holds
     checked: bool = False
     is_card: bool = False
     holds_secret: bool = False
@@ -37,7 +39,11 @@ class Facts(msgspec.Struct):
 
 
 def check_point(point: Sequence[float]) -> Point:
-    if len(point) != 2 or not all(isinstance(each, int | float) and abs(each) < 1e6 for each in point):
+    if (
+        not isinstance(point, Sequence)
+        or len(point) != 2
+        or not all(isinstance(each, int | float) and abs(each) < 1e6 for each in point)
+    ):
         raise UsageError(f"{point!r} is not a point; give x and y in pixels")
     return point[0], point[1]
 
@@ -45,6 +51,11 @@ def check_point(point: Sequence[float]) -> Point:
 def check_text(text: str) -> None:
     if not isinstance(text, str) or re.search(r"[\ud800-\udfff]", text):
         raise UsageError("give valid text")
+
+
+def check_seconds(seconds: float) -> None:
+    if not isinstance(seconds, int | float) or not 0 <= seconds < 1e9:
+        raise UsageError(f"timeout is a number of seconds, not {one_line(repr(seconds))}")
 
 
 class Hands:
@@ -130,6 +141,8 @@ class Hands:
     async def _press_at(self, point: Point, button: str, clicks: int) -> None:
         if button not in _BUTTONS or clicks not in (1, 2, 3):
             raise UsageError('button is "left", "right" or "middle", and count is 1, 2 or 3')
+        if clicks > 1:
+            await self._guard_legible_secret()
         # Sent together: a move alone would wait for the next picture.
         last = self._mouse("mouseMoved", point)
         for count in range(1, clicks + 1):
@@ -141,32 +154,56 @@ class Hands:
         if button == "middle":  # on Linux it pastes
             await self._authority.permit("clipboard", self._tab, self._tab.frames.main)
 
-    async def click(
-        self, ref: str, button: str = "left", clicks: int = 1, *, unless_checked: bool | None = None
-    ) -> Frame:
+    async def _guard_legible_secret(self) -> None:
+        """A part of a secret, once selected and moved or edited, is one that the masker would not know."""
+        if (typed := self._authority.typed) and (await Reader(self._tab.frames, typed).read()).shows_secret:
+            raise RefusedError(
+                "the page shows a secret, so text cannot be selected, dragged or typed key by key; "
+                "use click(), fill(), Enter or Tab"
+            )
+
+    async def click(self, ref: str, button: str = "left", clicks: int = 1) -> Frame:
         await self._permit_button(button)
         await self._authority.before_submitting(self._tab)
         frame, facts = await self._aim(ref, pressing=True)
         try:
-            if facts.checked != unless_checked:
-                await self._press_at(facts.point, button, clicks)
+            await self._press_at(facts.point, button, clicks)
         finally:
             await self._disarm(frame.parent)
         return frame
+
+    async def is_checked(self, ref: str) -> bool:
+        frame = self.frame_of(ref)
+        return (await self._patiently(lambda: frame.call(Facts, "checkable", ref))).checked
+
+    async def check(self, ref: str, checked: bool) -> Frame:
+        return self.frame_of(ref) if await self.is_checked(ref) == checked else await self.click(ref)
+
+    async def is_busy(self, frame: Frame) -> bool:
+        """Whether what the last action started is still going on, after a short wait."""
+        with contextlib.suppress(ProtocolError):
+            return not (await frame.call(str, "settle", 100)).endswith("finished")
+        return False
 
     async def hover(self, ref: str) -> Frame:
         frame, facts = await self._aim(ref, pressing=False)
         await self._delivered(self._mouse("mouseMoved", facts.point))
         return frame
 
+    async def _field(self, ref: str) -> Facts:
+        frame = self.frame_of(ref)
+        return await self._patiently(lambda: frame.call(Facts, "field", ref))
+
     async def fill(self, ref: str, text: str) -> Frame:
         check_text(text)
         frame, secret = self.frame_of(ref), None
         if name := self._authority.secret_named(text):
-            kind = (await self._patiently(lambda: frame.call(Facts, "field", ref))).type
+            kind = (await self._field(ref)).type
             text, secret = await self._authority.release(
                 name, self._tab, frame, is_password=kind == "password"
             )
+        elif re.fullmatch(REFERENCE, text) and (await self._field(ref)).type == "password":
+            raise UsageError(f"the policy has no secret {one_line(text)}; check its name")
         facts = await self._patiently(lambda: frame.call(Facts, "fill", ref, text, secret))
         frame.takes_payment |= facts.is_card
         return frame
@@ -193,10 +230,14 @@ class Hands:
         await self._authority.before_submitting(self._tab)
         frame = self._tab.frames.main
         for number, key in enumerate(keys):
-            if number == 0 or keys[number - 1].leaves_text_alone:  # the focus may have moved
+            if number == 0 or keys[number - 1].may_move_focus:
                 frame, facts = await self._focus(ref if number == 0 else None)
+                frame.takes_payment |= facts.is_card
+                if not key.leaves_text_alone and not facts.holds_secret:
+                    await self._guard_legible_secret()
             # An edited secret is one that the masker would no longer know.
-            if facts.holds_secret and not key.leaves_text_alone:
+            holds_secret = facts.holds_secret or self._authority.typed.finds(facts.dotted.encode())
+            if holds_secret and not key.leaves_text_alone:
                 raise RefusedError(
                     "that field holds a secret, so it takes only Enter, Tab and Escape; fill() replaces it"
                 )
@@ -213,7 +254,7 @@ class Hands:
         check_text(text)
         if re.search(REFERENCE, text) and self._authority.secret_named(text):
             raise UsageError("a secret is typed with fill(ref, ...), which checks the field")
-        return await self.keys([Key.parse(letter) for letter in text], ref)
+        return await self.keys([Key.parse(letter) for letter in re.sub("\r\n?", "\n", text)], ref)
 
     async def scroll(self, ref: str | None, right: float, down: float) -> Frame:
         frame = self._tab.frames.main if ref is None else self.frame_of(ref)
@@ -230,6 +271,7 @@ class Hands:
     async def drag(self, source: str | Point, target: str | Point) -> Frame:
         """Both kinds: a page that follows the mouse itself, and one that uses the browser's drag and drop."""
         tab, carried = self._tab, []
+        await self._guard_legible_secret()
         await self._point_of(target)  # so that a stale target is known before anything is picked up
         start = await self._point_of(source)
         tab.on_event = lambda _, name, params: (
@@ -267,6 +309,8 @@ class Hands:
         point = check_point(point)
         await self._permit_button(button)
         await self._authority.before_submitting(self._tab)
+        if what == "down" or self._held:
+            await self._guard_legible_secret()
         frame = await self._begin()
         if what == "click" or button not in _BUTTONS:
             await self._press_at(point, button, clicks)
@@ -284,7 +328,7 @@ class Hands:
     async def upload(self, ref: str, paths: Sequence[str]) -> Frame:
         """`paths` are in the browser's compartment. The ref is a file input, or what opens one."""
         tab, frame = self._tab, self.frame_of(ref)
-        if (await self._patiently(lambda: frame.call(Facts, "field", ref))).type == "file":
+        if (field := await self._field(ref)).type == "file":
             found = await tab.devtools.call(
                 "Runtime.evaluate",
                 frame.session,
@@ -306,6 +350,9 @@ class Hands:
             finally:
                 tab.on_event = None
             node = {"backendNodeId": opened[0].get("backendNodeId")}
+            field.multiple = opened[0].get("mode") == "selectMultiple"
+        if len(paths) > 1 and not field.multiple:
+            raise UsageError(f"{ref} takes one file, so none was given to it")
         await tab.devtools.call("DOM.setFileInputFiles", frame.session, files=list(paths), **node)
         return frame
 

@@ -17,6 +17,7 @@ from fumehood.policy.actions import Action, PageContext
 from fumehood.policy.model import Policy
 from fumehood.policy.rules import browser as rules
 from fumehood.policy.services import REFERENCE
+from fumehood.record.masker import Masker
 
 if TYPE_CHECKING:
     from fumehood.browser.frames import Frame
@@ -55,6 +56,7 @@ class Authority:
     ) -> None:
         """`keep` stores a picture with the run, and returns its path."""
         self.login = ""  # whose saved login this browser has
+        self.typed = Masker()  # of the secrets that have been typed
         self._judge = judge
         self._policy = policy
         self.secrets = secrets
@@ -162,6 +164,7 @@ class Authority:
         origin, secret = frame.origin, self._policy.secrets[name]
         await self.permit("secret", tab, frame, secret=name, password_field=is_password)
         text = await self.secrets.typed(name)
+        self.typed.add(text)
         came_from = [action_at(each) for each in reversed((*tab.origins, tab.origin))]
         self.signed_in(rules.signed_in_with(self._policy, action_at(origin), came_from))
         self._judge.job.state.typed[name] = action_at(origin).origin

@@ -74,6 +74,9 @@ class Browser:
             tab = next(
                 (each for each in self.tabs.values() if params.get("frameId") in each.frames.all), self.acting
             )
+            if tab and tab.opener and "frameId" in params and tab.frames.main.url in ("", "about:blank"):
+                self.background(tab.close())  # it was opened for this download alone
+                tab = tab.opener
             self.downloads.hear(self, tab, name, params, self.guest, self.background)
         self._attached.set()
 

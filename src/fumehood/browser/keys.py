@@ -1,5 +1,6 @@
 """Keys by name, as the protocol wants them."""
 
+import unicodedata
 from typing import Any, NamedTuple
 
 from fumehood.errors import UsageError
@@ -33,6 +34,7 @@ _NAMES = {name.lower(): name for name in _CODES} | {
     "\t": "Tab",
 }
 _NAMES |= {way: f"Arrow{way.capitalize()}" for way in ("left", "up", "right", "down")}
+_SHIFTED = str.maketrans("`1234567890-=[]\\;',./", '~!@#$%^&*()_+{}|:"<>?')  # as on a US keyboard
 
 
 class Key(NamedTuple):
@@ -46,7 +48,9 @@ class Key(NamedTuple):
         last += str(text)[-1:]
         modifiers = [_MODIFIERS.get(each.lower()) for each in held.split("+")] if held else []
         name = _NAMES.get(last.lower(), last)
-        if None in modifiers or not (name in _CODES or (len(name) == 1 and name.isprintable())):
+        if None in modifiers or not (
+            name in _CODES or (len(name) == 1 and unicodedata.category(name) != "Cc")
+        ):
             raise UsageError(f"{text!a} is not a key; give one such as Enter, Tab, ArrowDown, a or Control+a")
         return cls(name, sum(set(filter(None, modifiers))))
 
@@ -59,6 +63,10 @@ class Key(NamedTuple):
     @property
     def leaves_text_alone(self) -> bool:
         return self.name in ("Enter", "Tab", "Escape")
+
+    @property
+    def may_move_focus(self) -> bool:
+        return self.leaves_text_alone or self.name == "Space"
 
     def events(self) -> list[dict[str, Any]]:
         name = self.name
@@ -75,7 +83,7 @@ class Key(NamedTuple):
             "modifiers": self.modifiers,
             "windowsVirtualKeyCode": ord(name.upper()) if is_plain else _CODES.get(name, 0),
         }
-        text = text.upper() if self.modifiers & 8 else text
+        text = text.upper().translate(_SHIFTED) if self.modifiers & 8 else text
         return [
             common | {"type": "keyDown" if text else "rawKeyDown", "text": text},
             common | {"type": "keyUp"},

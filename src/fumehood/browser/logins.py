@@ -183,7 +183,8 @@ def remove(home: Path, tenant: str, name: str) -> None:
 def _secrets(data: SiteData) -> Iterator[str]:
     yield from (cookie.value for cookie in data.cookies)
     for item in (item for storage in data.origins for item in storage.local_storage):
-        yield item.value
+        # Sites also keep titles and addresses there, which their pages show.
+        yield from (word for word in item.value.split() if not re.fullmatch(r"[\w.+-]+@[\w.-]+", word))
         yield from re.findall(_TOKEN_FIELD, item.value)  # sign-in libraries keep their tokens within JSON
 
 

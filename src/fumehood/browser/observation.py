@@ -1,6 +1,7 @@
 """What the model is given: a page, or what has changed on it, marked as untrusted and capped."""
 
 import os
+import re
 from collections import Counter
 
 import msgspec
@@ -13,6 +14,7 @@ USUAL_CAP, LEAST_CAP = 8000, 1000
 _FRAMING = 800  # room for the lines around the content
 _MOST_REMOVED = 8
 _MOST_EVENTS, _EVENT_ROOM = 10, 0.25
+_MARKUP = re.compile(r"\]\((?:f\d+)?e\d+(?: [\w-]+)?\)?|~~|[][\\^]")
 
 
 class Observation(msgspec.Struct, frozen=True):
@@ -33,6 +35,11 @@ class Match(msgspec.Struct, frozen=True):
     line: str
     box: tuple[float, float, float, float]  # x, y, width and height in the viewport
     href: str = ""
+
+
+def plain(text: str) -> str:
+    """For matching what a person reads: without refs and signs, in one letter case."""
+    return _MARKUP.sub("", text).casefold()
 
 
 def changed(before: list[str], after: list[str]) -> list[str]:

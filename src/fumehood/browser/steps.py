@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import msgspec
 
 from fumehood.browser import observation
-from fumehood.browser.acting import Hands, check_text
+from fumehood.browser.acting import Hands, check_seconds, check_text
 from fumehood.browser.devtools import ProtocolError, checked
 from fumehood.browser.frames import Frame
-from fumehood.browser.observation import USUAL_CAP, Match, Observation
+from fumehood.browser.observation import USUAL_CAP, Match, Observation, plain
 from fumehood.browser.reading import Reading
 from fumehood.browser.recording import Recording, Step
 from fumehood.browser.tab import SETTLE_SECONDS, Tab
@@ -169,6 +169,7 @@ class Steps:
     async def goto(self, url: str, timeout: float, *, told: bool = True) -> Observation:
         """Unless `told`, the caller drops the observation, so its events wait for the next."""
         tab = self.tab
+        check_seconds(timeout)
 
         async def whole() -> Observation:
             await tab.navigate(url, timeout)
@@ -203,15 +204,18 @@ class Steps:
         tab = self.tab
         if text is None and gone is None and url is None:
             raise UsageError("say what to wait for: text, gone or url")
+        check_seconds(timeout)
+        for each in (text, gone, url):
+            check_text("" if each is None else each)
 
         async def whole() -> Observation:
             deadline, pause = tab.browser.clock.now() + timeout, 0.01
             while True:
                 reading, _ = await tab.read()
-                shown = "\n".join(reading.lines).casefold()
+                shown = plain("\n".join(reading.lines))
                 if (
-                    (text or "").casefold() in shown
-                    and (gone is None or gone.casefold() not in shown)
+                    plain(text or "") in shown
+                    and (gone is None or plain(gone) not in shown)
                     and (url or "") in tab.url
                 ):
                     return self._compose(reading, USUAL_CAP, whole=False)
@@ -239,9 +243,9 @@ class Steps:
             # A phrase can run across several elements of one line.
             found = (
                 found
-                or list({item[4]: item for item in reversed(items) if wanted in item[4].casefold()}.values())[
-                    ::-1
-                ]
+                or list(
+                    {item[4]: item for item in reversed(items) if plain(wanted) in plain(item[4])}.values()
+                )[::-1]
             )
             found.sort(key=lambda item: (item[2] == "text", item[3].casefold() != wanted))
             matches: dict[str, Match] = {}

@@ -38,6 +38,7 @@ class Tab:
         self.browser = browser
         self.devtools = browser.devtools
         self.session = session
+        self.opener = opener
         self.frames = Frames(browser.devtools, target)
         self.status: int | None = None
         self.error: FumehoodError | None = None

@@ -53,6 +53,11 @@ def read_command(
     chosen = _for_reading(chosen_policy(policy, project_folder(workspace)), url)
     with Sandbox(chosen, title=f"read {url}", **flags) as box:
         page = box.browser.open(url)
+        if page.url == "about:blank":
+            say(
+                f"{one_line(url)} gives a file or nothing, not a page; fetch it with curl under `fumehood exec`"
+            )
+            return NO
         show(page.observe(cap=None).text)
         if screenshot:
             screenshot.write_bytes(page.screenshot())

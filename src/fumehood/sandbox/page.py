@@ -1,9 +1,11 @@
 """The SDK's page. Each action returns what it changed."""
 
+import contextlib
+import os
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from fumehood.errors import BrowserError, RefusedError, WaitTimeout
+from fumehood.errors import BrowserError, RefusedError, StaleError, UsageError, WaitTimeout
 from fumehood.sandbox.bridge import Bound, on_loop
 from fumehood.sandbox.files import StrPath
 
@@ -128,9 +130,15 @@ class AsyncPage(Bound):
 
     @on_loop
     async def check(self, ref: str, checked: bool = True) -> "Observation":
-        return await self._steps.act(
-            "check", lambda: self._hands.click(ref, unless_checked=checked), ref=ref, checked=checked
+        seen = await self._steps.act(
+            "check", lambda: self._hands.check(ref, checked), ref=ref, checked=checked
         )
+        with contextlib.suppress(StaleError):  # the page may answer by replacing it
+            if await self._hands.is_checked(ref) != checked:
+                raise BrowserError(
+                    f"{ref} was clicked, and did not change; observe() shows the page as it is"
+                )
+        return seen
 
     @on_loop
     async def press(self, key: str, ref: str | None = None, *, accept: bool | str = False) -> "Observation":
@@ -162,7 +170,9 @@ class AsyncPage(Bound):
 
     @on_loop
     async def upload(self, ref: str, *paths: StrPath) -> "Observation":
-        """Give a file input these files of the workspace, and no others."""
+        """Give a file input these files of the sandbox, and no others."""
+        if not all(isinstance(path, str | os.PathLike) for path in paths):
+            raise UsageError('give each file as an argument of its own: upload(ref, "a.txt", "b.txt")')
         names = [str(path) for path in paths]
 
         async def attach() -> "Frame":
@@ -173,11 +183,16 @@ class AsyncPage(Bound):
         return await self._steps.act("upload", attach, ref=ref, files=names)
 
     @on_loop
-    async def download(self, ref: str, *, timeout: float = 300) -> "Download":
+    async def download(self, ref: str, *, timeout: float = 300, accept: bool | str = False) -> "Download":
         """Click, and wait for the file. It is kept with the run; `box.files.upload` brings it into the workspace."""
-        outcomes = self._tab.browser.downloads.outcomes
-        before = len(outcomes)
-        await self.click(ref)
+        from fumehood.browser.acting import check_seconds
+
+        check_seconds(timeout)
+        outcomes, clock = self._tab.browser.downloads.outcomes, self._tab.browser.clock
+        before, deadline, frame = len(outcomes), clock.now() + timeout, self._hands.frame_of(ref)
+        await self.click(ref, accept=accept)
+        while len(outcomes) == before and clock.now() < deadline and await self._hands.is_busy(frame):
+            pass  # the page is still making the file
         if not await self._tab.until(lambda: len(outcomes) > before, 2):
             raise BrowserError(f"{ref} started no download")
         ident = list(outcomes)[before]
@@ -205,6 +220,8 @@ class AsyncPage(Bound):
 
     @on_loop
     async def write_clipboard(self, text: str) -> None:
+        if not isinstance(text, str):
+            raise UsageError("give the clipboard text")
         await self._steps.run("write_clipboard", lambda: self._hands.clipboard(text), text=text)
 
     @on_loop

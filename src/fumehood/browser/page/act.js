@@ -90,6 +90,9 @@ function usable(name) {
 
 const fire = (element, ...types) => types.forEach((type) => element.dispatchEvent(new Event(type, { bubbles: true, composed: true })));
 const tell = (what) => dispatchEvent(new Event(`${SIGNAL}${what}`));
+const isCardField = (element) =>
+  element instanceof HTMLInputElement &&
+  CARD_FIELD.test([element.autocomplete, element.name, element.id, element.placeholder, element.ariaLabel, element.labels?.[0]?.textContent].join(" "));
 const isChecked = (element) => element.checked ?? element.ariaChecked === "true";
 const nextFrame = () => new Promise((resolve) => (requestAnimationFrame(resolve), setTimeout(resolve, 100)));
 
@@ -138,7 +141,14 @@ const calls = {
     const found = inReach(element);
     if (pressing) guard = { element, name };
     begin();
-    return { ...found, in_form: !!element.form, checked: isChecked(element) };
+    return found;
+  },
+
+  checkable(name) {
+    const given = refs.element(name);
+    const element = given.control ?? given;
+    if (!/^(checkbox|radio)$/.test(element.type) && !element.ariaChecked) throw new Problem("unfit", "it is not a checkbox, a radio button or a switch");
+    return { checked: isChecked(element) };
   },
 
   // Where a point of a child frame lies in this one. Any press that lands here instead is stopped.
@@ -164,7 +174,7 @@ const calls = {
 
   field(name) {
     const element = usable(name);
-    return { type: element.type ?? "", in_form: !!element.form };
+    return { type: element.type ?? "", multiple: !!element.multiple };
   },
 
   // One step, so that the focus cannot move to another frame between the check and the typing.
@@ -177,6 +187,9 @@ const calls = {
       if (secret && (self.origin !== secret.origin || !(secret.any_field ? isField : element.type === "password"))) throw new Problem("secret", "it is not a password field of that origin");
     };
     checkSecret();
+    // The browser would drop the rest without a word, and what is left of a secret is not masked.
+    if (isField && element.type !== "number" && element.maxLength >= 0 && text.length > element.maxLength) throw new Problem("unfit", `it takes at most ${element.maxLength} characters`);
+    if (element.type === "number" && !/^(-?\d*\.?\d+(e[-+]?\d+)?)?$/i.test(text)) throw new Problem("unfit", "it takes a number, such as 1.5");
     inReach(element);
     begin();
     element.focus();
@@ -194,7 +207,7 @@ const calls = {
       document.execCommand(text ? "insertText" : "delete", false, text);
       if (!secret && element.value === text) holdsSecret.delete(element);
     }
-    return { is_card: CARD_FIELD.test(`${element.autocomplete} ${element.name} ${element.id}`) };
+    return { is_card: isCardField(element) };
   },
 
   select(name, wanted) {
@@ -219,7 +232,12 @@ const calls = {
     }
     begin();
     const element = focused();
-    return { holds_secret: holdsSecret.has(element) && !!element.value, in_form: !!element?.form, has_focus: document.hasFocus() && !frameIds.has(element) };
+    return {
+      holds_secret: holdsSecret.has(element) && !!element.value,
+      dotted: element?.type === "password" ? element.value : "",
+      is_card: isCardField(element),
+      has_focus: document.hasFocus() && !frameIds.has(element),
+    };
   },
 
   async scroll(name, left, top) {

@@ -73,6 +73,16 @@ class Lines {
     this.space();
   }
 
+  signStart(piece) {
+    piece.before = this.line;
+  }
+
+  signEnd({ start: { before }, sign }) {
+    if (!this.line.startsWith(before)) return;
+    const signed = this.line.slice(before.length).replace(/\S(.*\S)?/, `${sign}$&${sign === "^" ? "" : sign}`);
+    this.line = before + signed;
+  }
+
   marker({ prefix }) {
     this.break();
     if (!this.opened.length && !this.cells) this.prefix = prefix.startsWith("#") ? this.prefix + prefix : prefix;

@@ -180,11 +180,16 @@ class Walk {
     else if (LEAVES.has(tag)) {
       if (role || element.alt || element.position >= 0) pieces.push({ kind: "leaf", element, role, style, look });
     } else {
+      // Without these, an old price reads as the price, and 10³ as 103.
+      const sign = tag === "sup" ? "^" : element.firstChild?.data && style.textDecorationLine === "line-through" ? "~~" : "";
       if (role) pieces.push({ kind: "open" });
       else if (tag === "svg" && element.ariaLabel) pieces.push({ kind: "leaf", element, style, look });
       const isWrittenOn = this.written.has(element);
       if (isWrittenOn) pieces.push({ kind: "generated", element, which: "::before", look });
+      const start = sign && { kind: "signStart" };
+      if (sign) pieces.push(start);
       this.children(element, style, look, at);
+      if (sign) pieces.push({ kind: "signEnd", start, sign });
       if (isWrittenOn) pieces.push({ kind: "generated", element, which: "::after", look });
       if (role) pieces.push({ kind: "close", element, role, style, look });
     }

@@ -51,8 +51,9 @@ def _passes_luhn(number: str) -> bool:
 
 
 def _is_payment(policy: Policy, action: Action) -> bool:
-    if not action.is_read and (
-        (action.page and action.page.takes_payment) or _lists(policy.browser.payments, action, loosely=True)
+    listed = [place for place in policy.browser.payments if place.operation or not action.is_read]
+    if _lists(listed, action, loosely=True) or (
+        not action.is_read and action.page and action.page.takes_payment
     ):
         return True
     text = unquote_plus(
