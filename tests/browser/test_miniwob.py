@@ -7,6 +7,7 @@ from datetime import datetime
 from pathlib import Path
 
 import pytest
+from support.shell import soon
 
 from fumehood import Sandbox
 
@@ -61,6 +62,9 @@ class Task:
 
     def named(self, text, role=None):
         return [match for match in self.find(text, role=role, most=50) if match.text == text]
+
+    def offers(self, control):
+        assert soon(lambda: f"[{control}]" in self.text, 10)
 
     def push(self, text, role=None):
         self.wait(text)
@@ -156,7 +160,7 @@ def menu(task):
     *parents, last = task.asked("Select (.*)")[0].split(">")
     for parent, child in zip(parents, [*parents[1:], last], strict=True):
         task.hover(task.named(parent, "menuitem")[0].ref)
-        task.wait(f"- {child}")
+        task.offers(child)
     task.push(last, "menuitem")
 
 
@@ -389,7 +393,7 @@ def highlight(task):
 @solves("email-inbox-delete")
 def icon_in_a_row(task):
     (sender,) = task.asked(r"by (\w+)")
-    task.wait("[delete]")  # an icon has no width until its picture has loaded
+    task.offers("delete")  # an icon has no width until its picture has loaded
     task.click(task.shown(rf"^\[{sender} .*\[delete\]\((e\d+)")[0])
 
 
@@ -397,10 +401,10 @@ def icon_in_a_row(task):
 def mail(task):
     task.click(task.find(*task.asked(r"by (\w+)"), role="clickable")[0].ref)
     action = "reply" if task.quoted else "forward"
-    task.wait(f"[{action}]")
+    task.offers(action)
     task.push(action, "icon")
     task.fill(task.all("textbox")[0], (task.quoted or task.asked(r"to (\w+)\.$"))[0])
-    task.wait("[send]")
+    task.offers("send")
     task.push("send")
 
 
@@ -408,11 +412,11 @@ def mail(task):
 def icon_in_a_feed(task):
     (user,) = task.asked(r"(@\w+)")
     action = task.quoted[0].lower()
-    task.wait(f"[{action}]")
+    task.offers(action)
     ref = task.shown(rf"{user} [\s\S]*?\[{action}\]\((e\d+)")[0]
     # The icon has no width while its picture for hovering loads.
     task.hover(ref)
-    task.wait(f"[{action}-hover]")
+    task.offers(f"{action}-hover")
     task.click(ref)
 
 

@@ -20,7 +20,8 @@ _FLAGS = (
     f"--proxy-server={PROXY_URL}",
     "--proxy-bypass-list=<-loopback>",
     "--site-per-process",  # or a page that breaks its renderer could read the frames of other sites
-    "--disable-features=BackForwardCache,PaintHolding",
+    # The last would hold the page's tasks, and our read, from each click until the next picture.
+    "--disable-features=BackForwardCache,PaintHolding,DeferRendererTasksAfterInput",
     "--disable-background-timer-throttling",
     "--disable-renderer-backgrounding",
     "--disable-ipc-flooding-protection",
