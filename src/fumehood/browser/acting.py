@@ -28,7 +28,6 @@ class Facts(msgspec.Struct):
     """What the page's side of an action reports."""
 
     point: Point = (0, 0)
-    scrolled: bool = False
     multiple: bool = False
     dotted: str = ""  # what the password field with the focus holds
     checked: bool = False
@@ -91,6 +90,9 @@ class Hands:
                 ):
                     raise
             await asyncio.sleep(pause := pause * 1.5)
+
+    async def _ask(self, frame: Frame, method: str, *arguments: object) -> Facts:
+        return await self._patiently(lambda: frame.call(Facts, method, *arguments))
 
     async def to_top(self, frame: Frame, point: Point, pressing: bool | None) -> Point:
         """With `pressing` None it only converts; otherwise it scrolls and checks each frame on the way."""
@@ -173,8 +175,7 @@ class Hands:
         return frame
 
     async def is_checked(self, ref: str) -> bool:
-        frame = self.frame_of(ref)
-        return (await self._patiently(lambda: frame.call(Facts, "checkable", ref))).checked
+        return (await self._ask(self.frame_of(ref), "checkable", ref)).checked
 
     async def check(self, ref: str, checked: bool) -> Frame:
         return self.frame_of(ref) if await self.is_checked(ref) == checked else await self.click(ref)
@@ -190,21 +191,17 @@ class Hands:
         await self._delivered(self._mouse("mouseMoved", facts.point))
         return frame
 
-    async def _field(self, ref: str) -> Facts:
-        frame = self.frame_of(ref)
-        return await self._patiently(lambda: frame.call(Facts, "field", ref))
-
     async def fill(self, ref: str, text: str) -> Frame:
         check_text(text)
         frame, secret = self.frame_of(ref), None
         if name := self._authority.secret_named(text):
-            kind = (await self._field(ref)).type
+            kind = (await self._ask(frame, "field", ref)).type
             text, secret = await self._authority.release(
                 name, self._tab, frame, is_password=kind == "password"
             )
-        elif re.fullmatch(REFERENCE, text) and (await self._field(ref)).type == "password":
+        elif re.fullmatch(REFERENCE, text) and (await self._ask(frame, "field", ref)).type == "password":
             raise UsageError(f"the policy has no secret {one_line(text)}; check its name")
-        facts = await self._patiently(lambda: frame.call(Facts, "fill", ref, text, secret))
+        facts = await self._ask(frame, "fill", ref, text, secret)
         frame.takes_payment |= facts.is_card
         return frame
 
@@ -212,13 +209,13 @@ class Hands:
         frame = self.frame_of(ref)
         for option in options:
             check_text(option)
-        await self._patiently(lambda: frame.call(Facts, "select", ref, options))
+        await self._ask(frame, "select", ref, options)
         return frame
 
     async def _focus(self, ref: str | None) -> tuple[Frame, Facts]:
         if ref is not None:
             frame = self.frame_of(ref)
-            return frame, await self._patiently(lambda: frame.call(Facts, "focus", ref))
+            return frame, await self._ask(frame, "focus", ref)
         found = self._tab.frames.main, Facts()
         for frame in list(self._tab.frames.all.values()):
             with contextlib.suppress(ProtocolError):
@@ -258,7 +255,7 @@ class Hands:
 
     async def scroll(self, ref: str | None, right: float, down: float) -> Frame:
         frame = self._tab.frames.main if ref is None else self.frame_of(ref)
-        await self._patiently(lambda: frame.call(Facts, "scroll", ref, *check_point((right, down))))
+        await self._ask(frame, "scroll", ref, *check_point((right, down)))
         return frame
 
     async def _point_of(self, place: str | Point) -> Point:
@@ -328,7 +325,7 @@ class Hands:
     async def upload(self, ref: str, paths: Sequence[str]) -> Frame:
         """`paths` are in the browser's compartment. The ref is a file input, or what opens one."""
         tab, frame = self._tab, self.frame_of(ref)
-        if (field := await self._field(ref)).type == "file":
+        if (field := await self._ask(frame, "field", ref)).type == "file":
             found = await tab.devtools.call(
                 "Runtime.evaluate",
                 frame.session,

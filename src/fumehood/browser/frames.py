@@ -66,6 +66,10 @@ class Frame:
         self._devtools = devtools
         self._next_ref = 1  # goes on across documents, so that an old ref can never name a new element
 
+    @property
+    def shown_origin(self) -> str:
+        return self.origin if "://" in self.origin[1:] else "no origin"
+
     async def call(self, kind: type[_T], method: str, *arguments: object) -> _T:
         """Raises ProtocolError if the document goes away meanwhile."""
         if self.context is None:

@@ -114,5 +114,5 @@ class Reader:
         except ProtocolError:
             text, self._reading.holds_secret = "", True
         # In a ref's form, which page text cannot take.
-        origin = one_line(frame.origin, 100) if "://" in frame.origin[1:] else "no origin"
+        origin = one_line(frame.shown_origin, 100)
         return f"[{origin}](frame)\n{text}\n[{origin}](end of frame)" if text else ""

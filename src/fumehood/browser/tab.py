@@ -63,7 +63,7 @@ class Tab:
 
     @property
     def origin(self) -> str:
-        return self.frames.main.origin if "://" in self.frames.main.origin[1:] else "no origin"
+        return self.frames.main.shown_origin
 
     def _attach(self, session: str) -> asyncio.Future[dict[str, Any]]:
         """The target waits until our scripts are in place."""

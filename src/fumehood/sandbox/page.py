@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from fumehood.errors import BrowserError, RefusedError, StaleError, UsageError, WaitTimeout
 from fumehood.sandbox.bridge import Bound, on_loop
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from fumehood.browser.observation import Match, Observation
     from fumehood.browser.steps import Steps
 
-_T = TypeVar("_T")
 _USUAL_CAP = 8000
 
 

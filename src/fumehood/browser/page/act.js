@@ -71,14 +71,13 @@ function pointOn(element) {
 
 function inReach(element) {
   let found = pointOn(element);
-  const scrolled = !found.point;
   for (const block of ["center", "end", "start"]) {
     if (found.point) break;
     const shown = element.getClientRects().length ? element : (element.labels?.[0] ?? element);
     shown.scrollIntoView({ block, inline: "nearest", behavior: "instant" });
     found = pointOn(element);
   }
-  if (found.point) return { point: found.point, scrolled };
+  if (found.point) return found;
   throw new Problem("covered", found.cover ? `a <${found.cover.localName}> covers it` : "it is not visible");
 }
 
