@@ -408,6 +408,19 @@ def test_a_legible_secret_cannot_be_selected_or_dragged(show, rules):
         attempt()
 
 
+def test_a_drag_that_began_earlier_stops_when_the_secret_is_shown(show, rules):
+    page = show(
+        "<input id=p type=password aria-label=Password><button onclick=\"p.type = 'text'\">Show</button>",
+        rules(),
+    )
+    page.fill(page.ref("Password"), "{{PASSWORD}}")
+    page.mouse.down(20, 15)
+    page.hover(page.ref("Show"))
+    page.press("Enter", page.ref("Show"))
+    with pytest.raises(RefusedError, match="shows a secret"):
+        page.hover(page.ref("Show"))
+
+
 def test_a_secret_is_typed_whole_and_by_its_right_name(show, rules):
     page = show(
         "<input type=password maxlength=12 aria-label=Short><input type=password maxlength=13 aria-label=Long>",

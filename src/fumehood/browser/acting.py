@@ -105,6 +105,8 @@ class Hands:
 
     async def _aim(self, ref: str, *, pressing: bool) -> tuple[Frame, Facts]:
         frame = self.frame_of(ref)
+        if self._held:  # going there is then a drag
+            await self._guard_legible_secret()
 
         async def attempt() -> Facts:
             facts = await frame.call(Facts, "aim", ref, pressing)
