@@ -14,7 +14,7 @@ from fumehood.policy.base import plain
 from fumehood.policy.model import Policy, convert
 from fumehood.policy.sections import CommandLimits
 from fumehood.record.refusals import Refusal, refusals_of
-from fumehood.sandbox import options, ports, review
+from fumehood.sandbox import changes, options, ports
 from fumehood.sandbox.bridge import Bound, on_loop
 from fumehood.sandbox.browsing import AsyncBrowser
 from fumehood.sandbox.files import AsyncFiles, StrPath
@@ -240,7 +240,7 @@ class AsyncSandbox(Bound):
     async def changes(self) -> Changes:
         """What has changed in the project: so far, or in the end once the sandbox has closed."""
         self._session.check_started()
-        return await review.changes_of(self._session)
+        return await changes.changes_of(self._session)
 
     @on_loop
     async def apply(self, *, include: Sequence[str] = (), skip: Sequence[str] = ()) -> None:
@@ -250,14 +250,14 @@ class AsyncSandbox(Bound):
         """
         self._session.check_started()
         await self._close()
-        await offload(lambda: review.kept_of(self._session).apply(include, skip))
+        await offload(lambda: changes.kept_of(self._session).apply(include, skip))
 
     @on_loop
     async def discard(self) -> None:
         """Close the sandbox and drop its changes."""
         self._session.check_started()
         await self._close()
-        await offload(lambda: review.kept_of(self._session).discard())
+        await offload(lambda: changes.kept_of(self._session).discard())
 
     @on_loop
     async def refusals(self) -> list[Refusal]:

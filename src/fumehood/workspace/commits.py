@@ -53,21 +53,26 @@ def heads(tree: HostTree, git: str) -> dict[bytes, bytes]:
 
 
 def keep(
-    tree: HostTree, git: str, before: dict[bytes, bytes], written: Path | None, store: str, target: Path
+    tree: HostTree, git: str, before: dict[bytes, bytes], layers: list[HostTree], store: str, target: Path
 ) -> list[str]:
-    """`written` has the objects if they are a layer over the project's `store`. Returns the branches kept."""
+    """`layers` have the objects if those lie over the project's `store`. Returns the branches kept."""
     moved = {name: value for name, value in heads(tree, git).items() if value not in before.values()}
-    source, top = (HostTree(written, finished=True), "") if written else (tree, f"{git}/objects/")
-    names = [path.removeprefix(top) for path in _files(source, top, 1)] if moved else []
-    new = [name for name in names if re.fullmatch(_OBJECT, name) and not os.path.exists(f"{store}/{name}")]
+    places = [(layer, "") for layer in layers] or [(tree, f"{git}/objects/")]
+    found = {
+        path.removeprefix(top): (source, path)
+        for source, top in places * bool(moved)
+        for path in _files(source, top, 1)
+    }
+    new = [name for name in found if re.fullmatch(_OBJECT, name) and not os.path.exists(f"{store}/{name}")]
     if not new:
         return []
     for folder in ("refs", "objects/info"):
         (target / folder).mkdir(parents=True, exist_ok=True)
     for name in new:
         (copy := target / "objects" / name).parent.mkdir(exist_ok=True)
-        if not source.move_out(top + name, copy):
-            copy.write_bytes(b"".join(source.read(top + name)))
+        source, path = found[name]
+        if not source.move_out(path, copy):
+            copy.write_bytes(b"".join(source.read(path)))
     branches = {name.replace(b"refs/stash", b"refs/heads/stash"): value for name, value in moved.items()}
     is_sha256 = len(next(iter(branches.values()))) == 64
     settings = (

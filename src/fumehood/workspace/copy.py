@@ -207,7 +207,8 @@ def final_changes(home: Path, scratch: Path, artifacts: Path) -> tuple[ChangeSet
     }
     for git, (store, before) in base.repositories.items():
         target, written = commits_folder(artifacts, git), layers.pop(git + b"/objects", None)
-        if branches := commits.keep(copy, os.fsdecode(git), before, written, os.fsdecode(store), target):
+        objects = [HostTree(written, finished=True)] if written else []
+        if branches := commits.keep(copy, os.fsdecode(git), before, objects, os.fsdecode(store), target):
             changes.commits[git] = branches
     for at, written in layers.items():
         if was_written(HostTree(written, finished=True), "", base.started_ns):
