@@ -51,6 +51,7 @@ class BrowserRules(Section, frozen=True):
     download: tuple[Place, ...] = ()
     clipboard: tuple[Place, ...] = ()
     script: tuple[Place, ...] = ()
+    controls: bool | tuple[Place, ...] = ()  # where a model may click and type by itself, beside pages inside
     scanner: tuple[Text, ...] = ()
     max_download: Size = Size(1 << 30)
     max_actions: Count = 10_000

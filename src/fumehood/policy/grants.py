@@ -69,6 +69,9 @@ def _services(policy: Policy) -> Iterator[str]:
     for key in ("sign_in", "submit", "pay", "upload", "download", "clipboard", "script"):
         if places := getattr(policy.browser, key):
             yield f"have its browser's {key} permission for {', '.join(places)}"
+    if controls := policy.browser.controls:
+        places = "any page that it may open" if controls is True else ", ".join(controls)
+        yield f"give a model raw browser controls on {places}"
     if policy.browser.scanner:
         yield f"have `{shlex.join(policy.browser.scanner)}` run on this machine, on each download"
     if policy.flow.share_with:
