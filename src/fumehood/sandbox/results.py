@@ -14,6 +14,7 @@ class Result(msgspec.Struct, frozen=True):
     seconds: float = 0
     limit: str | None = None  # the limit that it hit, by its name in the policy
     message: str = ""  # which limit, its value, and how to raise it
+    errno: int | None = None  # why the program could not be started, if it could not
 
     @property
     def stdout(self) -> str:
