@@ -2,12 +2,14 @@
 
 import sys
 from pathlib import Path
+from typing import Unpack
 
 import click
 
 from fumehood.cli import summary
 from fumehood.cli.output import say, show
 from fumehood.errors import UsageError
+from fumehood.sandbox.changes import ApplyOptions, apply_run
 from fumehood.sandbox.runs import open_store
 from fumehood.text import count, harmless, one_line
 from fumehood.workspace.kept import Kept
@@ -56,14 +58,14 @@ def diff_command(run: str, stat: bool) -> None:
 @click.argument("run")
 @click.option("--include", metavar="PATH", multiple=True, help="Also bring the ignored files at this path.")
 @click.option("--skip", metavar="PATH", multiple=True, help="Leave the changes at this path waiting.")
-def apply_command(run: str, include: tuple[str, ...], skip: tuple[str, ...]) -> None:
+def apply_command(run: str, **options: Unpack[ApplyOptions]) -> None:
     """Bring a run's file changes into the project. If you changed one of them too, nothing is written."""
     kept = _kept(run)
-    if files := kept.apply(include, skip):
+    if files := apply_run(kept, **options).files:
         say(f"applied changes to {count(len(files), 'file')} in {one_line(kept.run.project or '')}")
     else:
         say(f"run {kept.run.id} has no file changes waiting")
-    for line in summary.beside_the_files(kept.store, kept.run, ignored=not include):
+    for line in summary.beside_the_files(kept.store, kept.run, ignored=not options.get("include")):
         say(line)
 
 

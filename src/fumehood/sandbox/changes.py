@@ -5,18 +5,44 @@ import os
 import tempfile
 from collections.abc import Coroutine, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
 
-from fumehood.errors import RecordError
+from fumehood.errors import RecordError, UsageError
 from fumehood.isolation.guest import Entry, Guest
-from fumehood.sandbox.results import ChangedFile, Changes
-from fumehood.sandbox.session import Session
+from fumehood.sandbox.results import Applied, ChangedFile, Changes
 from fumehood.threads import offload
-from fumehood.workspace.changes import ChangeSet
+from fumehood.workspace.changes import Change, ChangeSet
 from fumehood.workspace.kept import Kept, mask
 from fumehood.workspace.patch import patch
 
+if TYPE_CHECKING:
+    from fumehood.sandbox.session import Session
+
 _T = TypeVar("_T")
+
+
+class ApplyOptions(TypedDict, total=False):
+    """The flags of `fumehood apply`."""
+
+    include: Sequence[str]  # ignored paths to bring as well
+    skip: Sequence[str]  # paths to leave waiting
+    commits: bool  # False leaves the commits waiting
+    markers: bool  # write conflicts in text files between markers, as git does
+
+
+def apply_run(kept: Kept, **options: Unpack[ApplyOptions]) -> Applied:
+    """The one way home, for every front. It blocks, so a coroutine offloads it."""
+    if unknown := sorted(set(options) - set(ApplyOptions.__annotations__)):
+        raise UsageError(
+            f"there is no option {unknown[0]!r}; the options are {', '.join(ApplyOptions.__annotations__)}"
+        )
+    chosen = kept.choose(options.get("include", ()), options.get("skip", ()))
+    return _bring_home(kept, chosen, options)
+
+
+def _bring_home(kept: Kept, chosen: list[Change], options: ApplyOptions) -> Applied:
+    kept.apply(options.get("include", ()), options.get("skip", ()))
+    return Applied([change.path for change in chosen])
 
 
 class GuestTree:
@@ -58,14 +84,14 @@ def _report(changes: ChangeSet, blobs: Path) -> Changes:
     )
 
 
-def kept_of(session: Session) -> Kept:
+def kept_of(session: "Session") -> Kept:
     assert session.run
     if run := session.run.store.get(session.run.id):
         return Kept(session.run.store, run)
     raise RecordError(f"run {session.run.id} has been removed from the record")
 
 
-async def changes_of(session: Session) -> Changes:
+async def changes_of(session: "Session") -> Changes:
     run, workspace = session.run, session.workspace
     assert run
 

@@ -81,3 +81,22 @@ class Changes(msgspec.Struct, frozen=True):
 
     def __bool__(self) -> bool:
         return bool(self.files)
+
+
+class Applied(msgspec.Struct, frozen=True):
+    """What an apply, or its undoing, did."""
+
+    files: list[str] = []  # every path that was written or removed
+    merged: list[str] = []  # those of them that hold the owner's own edits too
+    marked: list[str] = []  # those that hold conflict markers
+    followed: dict[str, str] = {}  # files that the owner had renamed: the run's name, and the owner's
+    branches: list[str] = []  # made, or removed by an undo
+    notes: list[str] = []  # what to do next
+
+    @property
+    def branch(self) -> str | None:
+        """The branch that was checked out inside comes first."""
+        return next(iter(self.branches), None)
+
+    def __bool__(self) -> bool:
+        return bool(self.files or self.branches)

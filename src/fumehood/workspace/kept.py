@@ -101,6 +101,14 @@ class Kept:
 
         return patch(self.changes(), self.blobs)
 
+    def choose(self, include: Sequence[str] = (), skip: Sequence[str] = ()) -> list[Change]:
+        """The changes that an apply would bring."""
+        changes = self.changes()
+        chosen = changes.files * (self.run.changes == "pending")
+        chosen += _under(include, changes.behind, "ignored file")
+        skipped = set(_under(skip, chosen, "change"))
+        return [change for change in chosen if change not in skipped]
+
     def apply(self, include: Sequence[str] = (), skip: Sequence[str] = ()) -> list[Change]:
         """Returns what was applied. With `skip`, the rest goes on waiting."""
         from fumehood.workspace.apply import Application
