@@ -29,6 +29,10 @@ class Lock:
         except (BlockingIOError, FileNotFoundError):
             return None
 
+    def fileno(self) -> int:
+        """A program that is handed this holds the lock too, until it ends."""
+        return self._fd
+
     def release(self) -> None:
         if self in _held:
             _held.discard(self)

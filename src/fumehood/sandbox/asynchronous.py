@@ -17,10 +17,11 @@ from fumehood.record.refusals import Refusal, refusals_of
 from fumehood.sandbox import changes, options, ports
 from fumehood.sandbox.bridge import Bound, on_loop
 from fumehood.sandbox.browsing import AsyncBrowser
+from fumehood.sandbox.changes import ApplyOptions
 from fumehood.sandbox.files import AsyncFiles, StrPath
 from fumehood.sandbox.options import Environment, Options
 from fumehood.sandbox.process import AsyncProcess, check_size, encode, to_argv
-from fumehood.sandbox.results import Changes, PythonResult, Result
+from fumehood.sandbox.results import Applied, Changes, PythonResult, Result
 from fumehood.sandbox.session import Session
 from fumehood.threads import offload
 from fumehood.wire import frames
@@ -243,14 +244,14 @@ class AsyncSandbox(Bound):
         return await changes.changes_of(self._session)
 
     @on_loop
-    async def apply(self, *, include: Sequence[str] = (), skip: Sequence[str] = ()) -> None:
+    async def apply(self, **choices: Unpack[ApplyOptions]) -> Applied:
         """Close the sandbox and bring its changes home. On ConflictError, nothing was changed.
 
         `include` names ignored paths to bring as well, and `skip` paths to leave.
         """
         self._session.check_started()
         await self._close()
-        await offload(lambda: changes.kept_of(self._session).apply(include, skip))
+        return await offload(lambda: changes.apply_run(changes.kept_of(self._session), **choices))
 
     @on_loop
     async def discard(self) -> None:

@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import stat
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
@@ -63,6 +64,11 @@ class ChangeSet(msgspec.Struct):
     left: dict[bytes, str] = {}  # paths whose changes are not kept, and why
     commits: dict[bytes, list[str]] = {}  # by repository, its branches with new commits
     masked: dict[str, str] = {}  # for content that holds a secret, the hash of what to show instead
+    started_with: bytes = b""  # the project's paths, as checksums: a file at any other may be a renamed one
+
+
+def checksum(name: bytes) -> bytes:
+    return zlib.crc32(name).to_bytes(4)
 
 
 class Collector:

@@ -10,7 +10,7 @@ from fumehood.policy.model import Policy
 from fumehood.text import one_line
 from fumehood.workspace import commits
 from fumehood.workspace.base import Base, Copier
-from fumehood.workspace.changes import IGNORED, ChangeSet, Collector, was_written
+from fumehood.workspace.changes import IGNORED, ChangeSet, Collector, checksum, was_written
 from fumehood.workspace.kept import FILES, commits_folder
 from fumehood.workspace.originals import Originals
 from fumehood.workspace.survey import Survey, Surveyor
@@ -213,6 +213,8 @@ def final_changes(home: Path, scratch: Path, artifacts: Path) -> tuple[ChangeSet
     for at, written in layers.items():
         if was_written(HostTree(written, finished=True), "", base.started_ns):
             changes.left[at + b"/"] = IGNORED
+    if changes.files:
+        changes.started_with = b"".join(map(checksum, (*base.files, *base.withheld, *base.layers)))
     if base.direct:
         changes.behind, changes.left = [], {}
     return changes, base.direct
