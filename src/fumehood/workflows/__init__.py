@@ -1,0 +1,1 @@
+"""What is built from whole sandboxes, for any front to offer."""

@@ -1,0 +1,1 @@
+"""The parts of `workflows.tools`, which is their one front door."""
