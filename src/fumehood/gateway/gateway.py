@@ -46,6 +46,8 @@ class Gateway:
             judge, upstream, credentials, tools, Bodies(), credentials.secrets, self.is_inside, self._local
         )
         self._authority = authority
+        # By name: what the owner itself serves to the code compartment, such as a harness's browser tools.
+        self.channels: dict[str, Callable[[Stream], Awaitable[None]]] = {}
         self._dial_inside = dial_inside
         self._urls = [service.url for policy in policies for service in policy.services.values()]
         self._service_ports = {url.port for url in self._urls if url.is_local}
@@ -73,7 +75,9 @@ class Gateway:
         """With no destination, the stream came to the proxy port and names its own."""
         # The client has gone, or the refusal is on record; closing is all that is left.
         with contextlib.closing(stream), contextlib.suppress(OSError, Refused, TooLong):
-            if destination:
+            if destination and compartment == "code" and destination[0] in self.channels:
+                await self.channels[destination[0]](stream)
+            elif destination:
                 await self._serve(stream, _raw(compartment, destination), greeting=b"")
             elif b"CONNECT ".startswith(await stream.peek(8) or b"-"):
                 await self._connect(stream, compartment)

@@ -92,6 +92,8 @@ class Spent(msgspec.Struct):
     requests: int = 0
     bytes_in: int = 0
     bytes_out: int = 0
+    tokens: int = 0
+    calls: int = 0  # of a model, that are under way
 
 
 class State(msgspec.Struct, kw_only=True):

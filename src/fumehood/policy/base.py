@@ -6,6 +6,7 @@ import msgspec
 
 Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 22)]
+Tokens = Annotated[int, msgspec.Meta(ge=1)]
 Text = Annotated[str, msgspec.Meta(min_length=1, pattern=r"^[^\x00]*\Z")]
 _T = TypeVar("_T")
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 import msgspec
 
 from fumehood.policy import addresses, hosts
-from fumehood.policy.base import Count, Misfit, Port, Section, Text
+from fumehood.policy.base import Count, Misfit, Port, Section, Text, Tokens
 from fumehood.policy.browsing import BrowserRules
 from fumehood.policy.hosts import HostPattern
 from fumehood.policy.presets import PresetName
@@ -107,6 +107,7 @@ class Network(Section, frozen=True):
     max_requests: Count | None = None
     max_bytes_in: Size | None = None
     max_bytes_out: Size | None = None
+    max_tokens: Tokens | None = None  # of all the services that are a model's API
 
     def __post_init__(self) -> None:
         for key in ("allow", "write", "tunnel"):
