@@ -8,7 +8,7 @@ import asyncio
 import os
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import msgspec
@@ -48,6 +48,24 @@ class Approval(msgspec.Struct, frozen=True):
     page: str = ""  # the origin of the browser's tab
     screenshot: str = ""  # a path
     queued: int = 0  # more like it, waiting behind
+
+
+def described(approval: Mapping[str, Any]) -> Iterator[str]:
+    """Every line starts with our own words, and the destination comes last, where no long field can push it away."""
+    for name, value in approval["fields"].items():
+        yield f"  | {name} = {value}"
+    if approval["not_shown"]:
+        yield (
+            f"  NOT SHOWN: {approval['not_shown']}"
+            + f"; the body has {approval['body_size']:,} bytes" * bool(approval["body_size"])
+        )
+    if approval["page"]:
+        yield f"  from a page of {approval['page']}" + f", pictured in {approval['screenshot']}" * bool(
+            approval["screenshot"]
+        )
+    yield f"  because {approval['reason']}"
+    more = f" (and {approval['queued']} more like it)" if approval["queued"] else ""
+    yield f"  approval {approval['id']} of run {approval['run']}: {approval['action']}{more}"
 
 
 class _Held:

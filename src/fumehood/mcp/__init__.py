@@ -1,0 +1,1 @@
+"""The model's tools as an MCP server."""
