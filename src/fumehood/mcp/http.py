@@ -17,10 +17,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fumehood.errors import UsageError
 from fumehood.mcp.bench import Bench
+from fumehood.mcp.clients import TOKEN_VARIABLE
 from fumehood.mcp.server import BROKEN, serving
 from fumehood.record.home import building, state_home, write_whole
 
-TOKEN_VARIABLE = "FUMEHOOD_MCP_TOKEN"
 _LARGEST_REQUEST = 64 << 20  # a file of the largest size that the tools read, escaped
 
 
