@@ -65,6 +65,10 @@ class ToolError(Exception):
     """For a host tool to raise. Its message goes to the sandbox; any other exception's does not."""
 
 
+class MediaError(FumehoodError):
+    """A picture, a sound or a video cannot be attached."""
+
+
 class BrowserError(FumehoodError):
     """A page could not be opened or read."""
 

@@ -56,6 +56,7 @@ class Judge:
         self.policies = policies
         self.job = job
         self.on_denial: Callable[[], None] = lambda: None
+        self.denial_watchers: list[Callable[[Action, Decision], None]] = []
         # A browser sets these, to add what it knows of an action, and a picture for an approval.
         self.describe: Loader | None = None
         self.illustrate: Loader | None = None
@@ -172,6 +173,8 @@ class Judge:
         self._recorder.note("decision", **self._fields(action, decision))
         if decision.rule not in ("dry-run", "beacon"):
             self.job.denials += 1
+            for watcher in self.denial_watchers:
+                watcher(action, decision)
             self.on_denial()
         return Refused(action, decision)
 
