@@ -140,6 +140,8 @@ def _build(folder: Path, root_certificate: bytes) -> None:
         py_compile.compile(
             str(path), str(cached), inside, doraise=True, optimize=0, invalidation_mode=unchecked
         )
+    (own / "bin").mkdir()
+    (own / "bin/python").symlink_to("/usr/bin/python3")  # models type `python`, which Debian lacks
     (folder / "empty").mkdir()
     (folder / "blank").touch()
     for path in folder.rglob("*"):  # whatever the owner's umask

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from fumehood.isolation.backend import HOME
+from fumehood.isolation.backend import HOME, OWN_FILES
 from fumehood.isolation.process.image import JAVA_ROOTS
 from fumehood.isolation.process.summon import PYTHON
 
@@ -154,7 +154,7 @@ def _find(project: str, home: str, search_path: str, moved: tuple[str, ...]) -> 
     )
     chosen = tuple(path for path in chosen if not is_within(path, [project]))
     visible = [folder for folder in folders if is_within(folder, [*SYSTEM, *chosen, project])]
-    path = list(dict.fromkeys([f"{HOME}/.local/bin", *visible, *_SYSTEM_PATH]))
+    path = list(dict.fromkeys([f"{HOME}/.local/bin", *visible, *_SYSTEM_PATH, f"{OWN_FILES}/bin"]))
     return Toolchains(chosen, environment | {"PATH": ":".join(path)} | _java(path), home_files)
 
 
