@@ -21,6 +21,24 @@ LARGEST_READ = Size(1 << 30)  # it lands in the owner's memory; `download` has n
 _CHUNK = 1 << 20
 
 
+class ForbiddenFileError(FileError, PermissionError):
+    """The sandbox's user may not do that to the file."""
+
+
+class FolderError(FileError, IsADirectoryError):
+    """A file was expected."""
+
+
+# So that code written for `open` catches what it is used to.
+_KINDS: dict[int | None, type[FileError]] = {
+    errno.ENOENT: MissingFileError,
+    errno.EACCES: ForbiddenFileError,
+    errno.EPERM: ForbiddenFileError,
+    errno.EROFS: ForbiddenFileError,
+    errno.EISDIR: FolderError,
+}
+
+
 @contextlib.contextmanager
 def reported(path: StrPath) -> Iterator[None]:
     try:
@@ -28,7 +46,7 @@ def reported(path: StrPath) -> Iterator[None]:
     except OSError as error:
         if isinstance(error, FumehoodError):
             raise
-        kind = MissingFileError if error.errno == errno.ENOENT else FileError
+        kind = _KINDS.get(error.errno, FileError)
         problem = "Not a regular file" if error.errno == errno.EINVAL else error.strerror
         raise kind(error.errno, problem, error.filename or os.fspath(path)) from None
 
@@ -69,9 +87,10 @@ class AsyncFiles(Bound):
         await self._session.guest.write(inside, chunks, mode)
 
     @on_loop
-    async def read(self, path: StrPath) -> bytes:
+    async def read(self, path: StrPath, *, most: int = LARGEST_READ) -> bytes:
+        """A file of more than `most` bytes is a FileError, with the errno EFBIG."""
         with reported(path):
-            data = b"".join([chunk async for chunk in self._chunks(path, LARGEST_READ, "use download()")])
+            data = b"".join([chunk async for chunk in self._chunks(path, Size(most), "use download()")])
         return self._session.masker.data(data)
 
     @on_loop

@@ -138,6 +138,7 @@ class AsyncProcess(Bound):
         self._started = time.monotonic()
         self._code: int | None = None
         self._limit: LimitError | None = None
+        self._start_errno: int | None = None
         self._killed = False
         self._concluding = False
         self._timer: Timer | asyncio.TimerHandle | None = None
@@ -169,10 +170,12 @@ class AsyncProcess(Bound):
 
     async def _not_started(self, program: str, cwd: str, error: OSError) -> None:
         """Reported as a shell would report it."""
+        self._start_errno = error.errno
         problem = f"{program}: {'command not found' if error.errno == errno.ENOENT else error.strerror}"
         if error.errno == errno.ENOTDIR and cwd:
             problem = f"{cwd}: no such folder to run in"
-        self.stderr._add(f"fumehood: {one_line(problem)}\n".encode())
+        output = self.stdout if self._flags & frames.MERGE else self.stderr
+        output._add(f"fumehood: {one_line(problem)}\n".encode())
         await self._conclude(NOT_FOUND if error.errno == errno.ENOENT else CANNOT_EXECUTE)
 
     def _exited(self, code: int) -> None:
@@ -222,6 +225,7 @@ class AsyncProcess(Bound):
             time.monotonic() - self._started,
             limit.limit if limit else None,
             str(limit or ""),
+            self._start_errno,
         )
         self._outcome = failure or result
         self._overseer.record_end(self, result)
