@@ -1,0 +1,30 @@
+"""What every adapter must do in the same way."""
+
+from fumehood.isolation.backend import USER
+from fumehood.isolation.process.keeper import INSIDE_ID
+from fumehood.policy.model import Policy
+from fumehood.sandbox.asynchronous import AsyncSandbox
+from fumehood.sandbox.blocking import Sandbox
+from fumehood.sandbox.results import Result
+from fumehood.text import one_line
+
+
+def core_of(box: Sandbox | AsyncSandbox) -> AsyncSandbox:
+    return box._core if isinstance(box, Sandbox) else box
+
+
+def time_limit(policy: Policy, asked: float | None) -> float | None:
+    """A model often chooses the time, so it can shorten the policy's limit and never lengthen it."""
+    limits = [seconds for seconds in (asked, policy.limits.command.timeout) if seconds and seconds > 0]
+    return min(limits, default=None)
+
+
+def limit_notice(result: Result) -> str:
+    """For the end of the output: a bare 137 would not tell a model what to do differently."""
+    return f"\nfumehood: {result.message}\n" if result.limit else ""
+
+
+def user_problem(user: str | None) -> str | None:
+    if user in (None, USER, str(INSIDE_ID)):
+        return None
+    return f"a fumehood sandbox has one user, {USER}, and cannot act as {one_line(str(user))}; name no user"
