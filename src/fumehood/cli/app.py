@@ -29,6 +29,7 @@ _COMMANDS = {
     "profile": "profiles",
     "setup": "machine",
     "doctor": "machine",
+    "mcp": "mcp",
     "demo": "demo",
 }
 NO, ERROR, COULD_NOT_RUN = 1, 2, 125

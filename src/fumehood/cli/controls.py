@@ -1,6 +1,5 @@
 """`fumehood approvals`, `approve`, `deny`, `stop` and `freeze`. Light on imports, because `stop` is urgent."""
 
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import click
@@ -8,28 +7,11 @@ import click
 from fumehood.cli.app import NO
 from fumehood.cli.output import say, show, show_json
 from fumehood.errors import ApprovalError, SandboxError, UsageError
+from fumehood.gateway.approvals import described
 from fumehood.record.control import Call, end_by_force, live_runs, stop_all_marker
 from fumehood.record.freeze import is_frozen, set_frozen
 from fumehood.record.home import state_home
 from fumehood.text import count, one_line
-
-
-def described(approval: Mapping[str, Any]) -> Iterator[str]:
-    """Every line starts with our own words, and the destination comes last, where no long field can push it away."""
-    for name, value in approval["fields"].items():
-        yield f"  | {name} = {value}"
-    if approval["not_shown"]:
-        yield (
-            f"  NOT SHOWN: {approval['not_shown']}"
-            + f"; the body has {approval['body_size']:,} bytes" * bool(approval["body_size"])
-        )
-    if approval["page"]:
-        yield f"  from a page of {approval['page']}" + f", pictured in {approval['screenshot']}" * bool(
-            approval["screenshot"]
-        )
-    yield f"  because {approval['reason']}"
-    more = f" (and {approval['queued']} more like it)" if approval["queued"] else ""
-    yield f"  approval {approval['id']} of run {approval['run']}: {approval['action']}{more}"
 
 
 def _pending() -> list[dict[str, Any]]:

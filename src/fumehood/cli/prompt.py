@@ -8,8 +8,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from fumehood.cli.controls import described
-from fumehood.gateway.approvals import Approval
+from fumehood.gateway.approvals import Approval, described
 
 # Cancel any open sequence, then reset the character set and style; reverse video is ours alone.
 _BANNER = "\x18\x0f\x1b(B\x1b[0m\n\x1b[7m fumehood: the sandbox waits for your approval \x1b[0m\n"
