@@ -235,7 +235,11 @@ class Tab:
         await self.until(lambda: not any(frame.loading for frame in self.frames.all.values()), SETTLE_SECONDS)
         for frame in self.frames.all.values():
             frame.loading = False  # one that never finishes must not hold up every later action
-        await self.until(lambda: main.context, 1)
+        if not await self.until(lambda: main.context, 1):
+            # Chromium stops announcing worlds when a page moves into the process of a frame that it had.
+            for method in ("Runtime.disable", "Runtime.enable"):
+                self.devtools.send(method, self.session)
+            await self.until(lambda: main.context, 1)
         if main.url and not main.url.startswith(_SHOWN_SCHEMES):
             await self.close()
             raise RefusedError("only web pages can be shown; this tab has been closed")
