@@ -27,6 +27,7 @@ _COMMANDS = {
     "trust": "policies",
     "policy": "policies",
     "profile": "profiles",
+    "quarantine": "quarantine",
     "setup": "machine",
     "doctor": "machine",
     "mcp": "mcp",
