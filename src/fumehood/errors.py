@@ -69,6 +69,14 @@ class MediaError(FumehoodError):
     """A picture, a sound or a video cannot be attached."""
 
 
+class ModelError(FumehoodError):
+    """There is no model to ask, or it gave no usable answer."""
+
+
+class ContextError(ModelError):
+    """The prompt is longer than the model can read."""
+
+
 class BrowserError(FumehoodError):
     """A page could not be opened or read."""
 

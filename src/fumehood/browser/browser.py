@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from fumehood.browser import downloads
 from fumehood.browser.authority import Authority
+from fumehood.browser.chromium import VIEWPORT
 from fumehood.browser.devtools import DevTools, checked
 from fumehood.browser.tab import Tab
 from fumehood.errors import BrowserError
@@ -26,6 +27,7 @@ class Surroundings(NamedTuple):
     clock: Clock
     recent_limit: Callable[[], str]
     background: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+    viewport: tuple[int, int] = VIEWPORT
 
 
 class Browser:
@@ -33,7 +35,15 @@ class Browser:
         """`guest` is the compartment that it runs in, if it is confined."""
         self.devtools = devtools
         self.guest = guest
-        self.authority, self.downloads, self.masker, self.clock, self.recent_limit, self.background = around
+        (
+            self.authority,
+            self.downloads,
+            self.masker,
+            self.clock,
+            self.recent_limit,
+            self.background,
+            self.viewport,
+        ) = around
         self.context: dict[str, str] = {}  # names the browser context, if it is not the default one
         self.tabs: dict[str, Tab] = {}  # by target, oldest first
         self.acting: Tab | None = None

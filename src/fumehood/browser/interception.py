@@ -16,7 +16,6 @@ from msgspec.structs import replace
 
 from fumehood.browser.authority import action_at
 from fumehood.browser.browser import Browser
-from fumehood.browser.chromium import VIEWPORT
 from fumehood.browser.devtools import checked
 from fumehood.errors import BrowserError
 from fumehood.gateway import bodies, messages, replies
@@ -143,9 +142,6 @@ class Interception:
         if target["type"] in ("page", "iframe"):
             # A request stops there first, which shows its frame to be ours even if the renderer's word is late.
             self._devtools.send("Fetch.enable", session)
-        if target["type"] == "page":
-            size = {"width": VIEWPORT[0], "height": VIEWPORT[1], "deviceScaleFactor": 1, "mobile": False}
-            self._devtools.send("Emulation.setDeviceMetricsOverride", session, **size)
 
     def _paused(self, session: str, ident: str, params: dict[str, Any]) -> None:
         if session:

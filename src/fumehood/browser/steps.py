@@ -10,6 +10,7 @@ import msgspec
 
 from fumehood.browser import observation
 from fumehood.browser.acting import Hands, check_seconds, check_text
+from fumehood.browser.controls import Control, controls_of
 from fumehood.browser.devtools import ProtocolError, checked
 from fumehood.browser.frames import Frame
 from fumehood.browser.observation import USUAL_CAP, Match, Observation, plain
@@ -174,7 +175,7 @@ class Steps:
         async def whole() -> Observation:
             await tab.navigate(url, timeout)
             reading, _ = await tab.read(settle=tab.frames.main, at_load=True)
-            tab.raise_if_refused(reading)
+            tab.raise_if_refused(reading.lines)
             await self._aftermath(set(tab.browser.tabs))
             result = self._compose(reading, USUAL_CAP, whole=True)
             tab.events.extend(() if told else result.events)
@@ -266,6 +267,20 @@ class Steps:
                         ),
                     )
             return list(matches.values())
+
+    async def controls(self) -> list[Control]:
+        async with self.tab.turn:
+            self._ledger.check()
+            return await controls_of((await self.tab.read(with_items=True))[0], self._masker)
+
+    async def count(self, selector: str) -> int:
+        check_text(selector)
+        async with self.tab.turn:
+            self._ledger.check()
+            await self.tab.read()  # which waits for a page that is loading
+            if (found := await self.tab.frames.main.call(int, "count", selector)) < 0:
+                raise UsageError(f"{one_line(selector)} is not a CSS selector")
+            return found
 
     async def close(self) -> None:
         if self._ledger.latest is self.tab:

@@ -54,6 +54,10 @@ class Tab:
         self._gateway_reply: str | None = None
         self._requests: dict[str, str] = {}
         self._changed = asyncio.Event()
+        if browser.viewport != VIEWPORT or not browser.guest:
+            width, height = browser.viewport
+            size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+            self.devtools.send("Emulation.setDeviceMetricsOverride", session, **size)
         self.ready = self._attach(session)
         self.devtools.send("Emulation.setFocusEmulationEnabled", session, enabled=True)
 
@@ -222,9 +226,10 @@ class Tab:
             )
         await self.until(lambda: not self.frames.main.loading, timeout)
 
-    def raise_if_refused(self, reading: Reading) -> None:
+    def raise_if_refused(self, lines: list[str]) -> None:
+        """For a document that is the gateway's own reply."""
         if self._gateway_reply:
-            said = " ".join(line for line in reading.lines if line != "```").removeprefix("fumehood: ")
+            said = " ".join(line for line in lines if line != "```").removeprefix("fumehood: ")
             raise (RefusedError if self._gateway_reply == "refused" else BrowserError)(one_line(said, 1000))
 
     async def _loaded(self) -> None:
@@ -295,7 +300,7 @@ class Tab:
             clip = {
                 "x": 0,
                 "y": 0,
-                "width": VIEWPORT[0],
+                "width": self.browser.viewport[0],
                 "height": min(size.get("height", 1), _TALLEST_PICTURE),
                 "scale": 1,
             }

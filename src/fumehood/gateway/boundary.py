@@ -35,6 +35,8 @@ class Owner(NamedTuple):
     approver: Approver | None = None
     dry_run: bool = False
     supervised: bool = False
+    narrow: tuple[Policy, ...] = ()  # of callers; each action must pass these too
+    secrets: Mapping[str, str] = {}  # the values of those that the policy marks as given
 
 
 class Boundary:
@@ -51,7 +53,7 @@ class Boundary:
         writable = [policy.path(mount.source) for mount in policy.workspace.mounts if mount.writable]
         writable += [project] if project and policy.workspace.mode == "direct" else []
         self.commands = HostCommands(policy, project, writable)
-        self.secrets = Secrets(policy, self.commands, owner.job.masker)
+        self.secrets = Secrets(policy, self.commands, owner.job.masker, owner.secrets)
         self.authority = Authority(home)
 
     def checked(self, variables: Mapping[str, str]) -> dict[str, str]:
@@ -72,7 +74,7 @@ class Boundary:
         background: Callable[[Coroutine[Any, Any, None]], object],
         home_loop: asyncio.AbstractEventLoop | None,
     ) -> None:
-        policy, (job, tools, approver, dry_run, supervised) = self._policy, self._owner
+        policy, (job, tools, approver, dry_run, supervised, narrow, _) = self._policy, self._owner
         job.state.dry_run |= dry_run
         job.state.supervised |= supervised
         wait, notify = policy.approvals.wait, policy.approvals.notify
@@ -90,7 +92,7 @@ class Boundary:
                 )
             )
         tools.home = home_loop
-        self.judge = Judge([policy], job, desk, recorder, self._upstream, self._home)
+        self.judge = Judge([policy, *narrow], job, desk, recorder, self._upstream, self._home)
         for source in private_sources(policy, job.state):
             self.judge.mark_private(source)
         credentials = Credentials(self.secrets, job.masker, self._upstream, recorder)

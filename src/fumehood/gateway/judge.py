@@ -211,6 +211,8 @@ class Judge:
                 "login": action.page.login,
                 "screenshot": action.page.screenshot,
             }
+        if action.model:
+            fields["model"] = action.model.name
         if action.permission:
             fields["permission"] = action.permission
         if action.arguments and self._recorder.content:

@@ -6,6 +6,7 @@ import os
 import re
 import time
 import warnings
+from collections.abc import Mapping
 
 from fumehood.errors import SecretError
 from fumehood.gateway.commands import HostCommands
@@ -18,11 +19,14 @@ _LONGEST = 16 << 10
 
 
 class Secrets:
-    def __init__(self, policy: Policy, commands: HostCommands, masker: Masker) -> None:
+    def __init__(
+        self, policy: Policy, commands: HostCommands, masker: Masker, given: Mapping[str, str] = {}
+    ) -> None:
         """Blocks while it reads every secret, so that one which is missing stops the run before it starts."""
         self._policy = policy
         self._commands = commands
         self._masker = masker
+        self._given = given
         self._values: dict[str, tuple[str, float]] = {}  # with the time until which each is good
         self._typed: dict[str, Masker] = {}
         self._ever: dict[str, dict[str, None]] = {}  # a renewed secret's earlier values may still be valid
@@ -44,6 +48,10 @@ class Secrets:
 
     def _read(self, name: str) -> str:
         secret = self._policy.secrets[name]
+        if secret.given:
+            if not isinstance(self._given.get(name), str):
+                raise SecretError(f'nothing was given for it; pass secrets={{"{name}": ...}} to the sandbox')
+            return self._given[name].encode(errors="surrogatepass").decode()
         if secret.env:
             if secret.env not in os.environ:
                 raise SecretError(f"the variable {secret.env} is not set; export it")
@@ -59,7 +67,8 @@ class Secrets:
     def _load(self, name: str) -> None:
         started = time.monotonic()
         try:
-            value = self._read(name).strip()
+            value = self._read(name)
+            value = value if self._policy.secrets[name].given else value.strip()
             if len(value) < SHORTEST:
                 raise SecretError(f"it has under {SHORTEST} characters, too few to mask; use a longer one")
             if len(value) > _LONGEST or re.search(r"[\x00-\x1f\x7f]", value):

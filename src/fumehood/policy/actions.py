@@ -28,10 +28,16 @@ class PageContext(msgspec.Struct, frozen=True):
     screenshot: str = ""
 
 
+class ModelCall(msgspec.Struct, frozen=True):
+    name: str  # with its provider
+    local: bool  # the prompt stays on this machine
+    named: bool  # the owner chose it
+
+
 class Action(msgspec.Struct, frozen=True, kw_only=True):
     """One effect on the outside. `host` is in canonical form; for a host tool it is the tool's name."""
 
-    kind: Literal["http", "tunnel", "host_port", "tool", "browser"]
+    kind: Literal["http", "tunnel", "host_port", "tool", "browser", "model"]
     compartment: Compartment = "code"
     host: str
     port: int = 0
@@ -48,6 +54,7 @@ class Action(msgspec.Struct, frozen=True, kw_only=True):
     arguments: dict[str, Any] = {}  # a tool's, or a permission's
     permission: str = ""  # of a browser action that is no request
     page: PageContext | None = None
+    model: ModelCall | None = None
     secrets: tuple[str, ...] = ()  # the typed secrets that a browser's request holds
 
     # Known later, when the same action is put to `decide` again.
@@ -83,6 +90,8 @@ class Action(msgspec.Struct, frozen=True, kw_only=True):
     def __str__(self) -> str:
         if self.method:
             return f"{self.method} {self.origin}{self.path}"
+        if self.model:
+            return f"a call of the model {self.model.name}"
         if self.permission:
             return f"{self.permission} on {self.origin}"
         return f"a call of {self.origin}" if self.kind == "tool" else f"a connection to {self.origin}"
@@ -117,6 +126,7 @@ class State(msgspec.Struct, kw_only=True):
     frozen: bool = False
     dry_run: bool = False
     supervised: bool = False
+    local_only: bool = False
 
     def vouched(self, source: str, value: object) -> bool:
         if source != REQUEST_SOURCE:

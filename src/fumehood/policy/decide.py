@@ -6,9 +6,10 @@ from msgspec.structs import replace
 
 from fumehood.policy import hosts, packages
 from fumehood.policy.actions import Action, Decision, Remedy, State
+from fumehood.policy.hosts import HostPattern
 from fumehood.policy.model import Policy
 from fumehood.policy.presets import AS_LOCKED
-from fumehood.policy.rules import browser, job, network, service, tool
+from fumehood.policy.rules import browser, job, model, network, service, tool
 from fumehood.policy.services import Service
 
 _STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
@@ -83,7 +84,19 @@ def _by_rule(policy: Policy, state: State, action: Action, named: tuple[str, Ser
     return network.private_address(policy.network, action) or decision
 
 
+def _is_outside(only: Sequence[HostPattern], action: Action) -> bool:
+    def covers(pattern: HostPattern) -> bool:
+        both_local = hosts.is_localhost(pattern.host) and hosts.is_localhost(action.host)
+        return pattern.covers(pattern.host if both_local else action.host, action.port)
+
+    return action.kind != "tool" and not any(map(covers, only))
+
+
 def _decide(policy: Policy, state: State, action: Action) -> Decision:
+    if action.kind == "model":
+        return model.call(policy, state, action)
+    if (only := policy.network.only) is not None and _is_outside(only, action):
+        return Decision("deny", "network.only", f"this run is kept to {', '.join(only) or 'no host'}")
     named = (
         policy.service_at(action.host, action.port)
         if policy.services and action.kind not in ("tool", "browser")

@@ -43,7 +43,7 @@ def _services(policy: Policy) -> Iterator[str]:
     for name, secret in policy.secrets.items():
         if secret.command:
             yield f"have `{shlex.join(secret.command)}` run on this machine, for the secret {name}"
-        else:
+        elif not secret.given:
             source = f"your ${secret.env}" if secret.env else os.path.realpath(policy.path(secret.file or ""))
             yield f"have {source} read, for the secret {name}"
         if secret.origins:

@@ -97,6 +97,7 @@ class Network(Section, frozen=True):
     write: tuple[HostPattern, ...] = ()
     unlisted: Literal["deny", "ask"] = "deny"
     deny: tuple[HostPattern, ...] = ()
+    only: tuple[HostPattern, ...] | None = None  # grants nothing; every other host is denied
     tunnel: tuple[HostPattern, ...] = ()
     presets: tuple[PresetName, ...] = ()
     packages: Literal["any", "locked"] = "any"

@@ -56,6 +56,7 @@ class Secret(Section, frozen=True):
     env: Text | None = None
     file: Text | None = None
     command: tuple[Text, ...] = ()
+    given: bool = False  # by the program that starts the sandbox
     ttl: Duration | None = None
     revoke: tuple[Text, ...] = ()
     origins: tuple[Url, ...] = ()  # where the browser may type it
@@ -63,7 +64,7 @@ class Secret(Section, frozen=True):
     totp: bool = False
 
     def __post_init__(self) -> None:
-        if sum(map(bool, (self.env, self.file, self.command))) != 1:
+        if sum(map(bool, (self.env, self.file, self.command, self.given))) != 1:
             raise Misfit("env", "a secret has exactly one source: env, file or command")
         if any(origin.target != "/" for origin in self.origins):
             raise Misfit("origins", 'an origin has no path; write one such as "https://staging.example.com"')

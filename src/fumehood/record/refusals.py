@@ -31,6 +31,7 @@ def refusals_of(store: Store, run: Run) -> list[Refusal]:
                 else f"a connection to {place}"
             )
             raw = f"{event['permission']} on {place}" if "permission" in event else raw
+            raw = f"a call of the model {event['model']}" if "model" in event else raw
             action = f"{event['method']} {event['url']}" if "url" in event else raw
             groups[key] = Refusal(action, event["host"], event["rule"], event["reason"], remedy)
         if key in groups:

@@ -71,6 +71,7 @@ def record_start(
         isolation=policy.isolation,
         policy=recorded,
         policy_source=policy.source,
+        narrowed_by=[plain(each.network) for each in settings.owner.narrow],
         dry_run=settings.owner.dry_run,
         supervised=settings.owner.supervised,
         env=sorted(settings.env),

@@ -78,6 +78,7 @@ class Page(Facade[AsyncPage]):
     back = blocking(AsyncPage.back)
     observe = blocking(AsyncPage.observe)
     find = blocking(AsyncPage.find)
+    controls = blocking(AsyncPage.controls)
     problems = blocking(AsyncPage.problems)
     screenshot = blocking(AsyncPage.screenshot)
     click = blocking(AsyncPage.click)

@@ -40,6 +40,7 @@ class AsyncBrowser(Bound):
     def _assembled(self) -> "tuple[Surroundings, Ledger]":
         from fumehood.browser.authority import Authority
         from fumehood.browser.browser import Surroundings
+        from fumehood.browser.chromium import VIEWPORT
         from fumehood.browser.downloads import Downloads
         from fumehood.browser.recording import Recording
         from fumehood.browser.steps import Ledger
@@ -65,6 +66,7 @@ class AsyncBrowser(Bound):
                 session.clock,
                 session.watchdog.recent_limit,
                 session.guest.background,
+                self._options.viewport or VIEWPORT,
             )
             self._parts = around, Ledger(policy.browser, session.clock, recorder, recording)
             session.at_wind_up.append(recording.write)

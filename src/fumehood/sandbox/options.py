@@ -38,6 +38,9 @@ class Options(TypedDict, total=False):
     tenant: str | None
     provider: str | None  # "local", or "cdp" for a browser outside
     cdp_endpoint: str | None
+    viewport: str | None  # such as "390x844"
+    narrow: Policy | Sequence[Policy]  # more policies that each action must pass; the strictest answer wins
+    secrets: Mapping[str, str]  # the values of the policy's secrets that have given = true
     title: str  # for `fumehood runs list`
 
 
@@ -56,6 +59,16 @@ class Browsing(NamedTuple):
     profile: str | None
     tenant: str
     cdp_endpoint: str | None  # of a browser outside, which is not confined
+    viewport: tuple[int, int] | None = None
+
+
+def _viewport(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    sides = [int(each) if each.isdecimal() and len(each) < 5 else 0 for each in str(text).lower().split("x")]
+    if len(sides) != 2 or not all(100 <= side <= 7680 for side in sides):
+        raise UsageError(f"{text!r} is not a viewport; write WIDTHxHEIGHT, each from 100 to 7680: 390x844")
+    return sides[0], sides[1]
 
 
 def _browsing(options: Options) -> Browsing:
@@ -67,7 +80,11 @@ def _browsing(options: Options) -> Browsing:
             "a saved login is never given to a browser outside; drop --auth, or use the local provider"
         )
     return Browsing(
-        bool(options.get("record")), options.get("profile"), options.get("tenant") or "default", endpoint
+        bool(options.get("record")),
+        options.get("profile"),
+        options.get("tenant") or "default",
+        endpoint,
+        _viewport(options.get("viewport")),
     )
 
 
@@ -136,12 +153,23 @@ def settings(policy: Policy | None, options: Options) -> Settings:
     )
     if not isinstance(job, Job) or not (approver is None or callable(approver)):
         raise UsageError("job takes a fumehood.Job, and approver a function")
+    narrow, secrets = tuple(_listed(options.get("narrow", ()))), options.get("secrets", {})
+    if not all(isinstance(each, Policy) for each in narrow) or not isinstance(secrets, Mapping):
+        raise UsageError("narrow takes a Policy or a list of them, and secrets a dict of values by name")
     tools = Tools(options.get("tools", ()), whole)
     return Settings(
         whole,
         environment(options.get("env")),
         [_published(entry) for entry in _listed(options.get("publish", []))],
         str(options.get("title", "")),
-        Owner(job, tools, approver, bool(options.get("dry_run")), bool(options.get("supervised"))),
+        Owner(
+            job,
+            tools,
+            approver,
+            bool(options.get("dry_run")),
+            bool(options.get("supervised")),
+            narrow,
+            secrets,
+        ),
         _browsing(options),
     )

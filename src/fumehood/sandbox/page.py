@@ -11,6 +11,7 @@ from fumehood.sandbox.files import StrPath
 
 if TYPE_CHECKING:
     from fumehood.browser.acting import Point
+    from fumehood.browser.controls import Control
     from fumehood.browser.downloads import Download
     from fumehood.browser.frames import Frame
     from fumehood.browser.observation import Match, Observation
@@ -88,6 +89,11 @@ class AsyncPage(Bound):
     async def find(self, text: str, *, role: str | None = None, most: int = 20) -> list["Match"]:
         """Searches the whole page, in any letter case. Controls and exact matches come first."""
         return await self._steps.find(text, role, most)
+
+    @on_loop
+    async def controls(self) -> list["Control"]:
+        """Every control of the page, with what tells it from the others."""
+        return await self._steps.controls()
 
     @on_loop
     async def problems(self) -> list[str]:

@@ -127,6 +127,8 @@ async function settle(milliseconds) {
 const calls = {
   read,
   describe,
+  identify,
+  count,
   begin,
   settle,
 

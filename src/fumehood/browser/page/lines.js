@@ -161,7 +161,7 @@ class Lines {
     this.items.push([
       this.lines.length,
       role,
-      role === "select" && legible ? `${name} ${flat(element.textContent)}` : name,
+      role === "select" && legible ? `${name}\t${flat(element.textContent)}` : name,
       element,
     ]);
     const state = stateOf(piece, name, legible, this.walk.drop);

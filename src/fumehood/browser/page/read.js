@@ -33,3 +33,21 @@ function describe(picked) {
     };
   });
 }
+
+// Refs and other names for the controls that the host has picked.
+function identify(picked) {
+  const rows = new Map();
+  return picked.map((at) => {
+    const element = lastItems[at][3];
+    const others = ["placeholder", "aria-label", "title", "name", "id"].map((name) => element.getAttribute(name));
+    return [refs.name(element, rows), element instanceof HTMLAnchorElement ? element.href : "", others.filter(Boolean)];
+  });
+}
+
+function count(selector) {
+  try {
+    return document.querySelectorAll(selector).length;
+  } catch {
+    return -1;
+  }
+}
