@@ -59,12 +59,13 @@ async def test_an_agent_s_tools_see_the_project_and_nothing_beside_it(project, t
         ("grep", {"pattern": "three", "path": "/workspace"}),
         ("glob", {"pattern": "*.txt", "path": "/workspace"}),
         ("ls", {"path": "/workspace"}),
+        ("execute", {"command": "echo \0"}),
     )
     async with AsyncSandbox(workspace=project) as box:
         answer = await create_deep_agent(model, backend=FumehoodBackend(box)).ainvoke({"messages": "Go"})
     said = [message.text for message in answer["messages"] if message.type == "tool"]
     assert "one" in said[0] and "not_found" in said[1] and CANARY not in said[1]
-    assert all("app.txt" in each for each in said[3:]), said
+    assert all("app.txt" in each for each in said[3:6]) and "NUL" in said[6], said
 
 
 def test_a_model_cannot_lengthen_the_policy_s_time_limit():

@@ -106,9 +106,11 @@ def test_inspects_tools_work_on_a_copy_of_a_project(project, tmp_path):
         ("python", {"code": "print(open('note').read())"}),
         ("text_editor", edit),
         ("bash", {"command": "cat app.txt"}),
+        ("bash", {"command": "echo \0"}),
     )
     log, said = evaluate(task, model, tmp_path)
     assert (said[0], said[2], tree(project)) == ("set up", "two", before), said
+    assert "null byte" in said[3]
     assert read_eval_log(log.location).eval.sandbox.config == config(workspace=str(project))
 
 

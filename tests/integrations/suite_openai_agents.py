@@ -94,10 +94,12 @@ async def test_a_command_goes_on_between_calls():
         ("write_stdin", {"session_id": 1000}),
         shell("seq 1000000", yield_time_ms=30_000),
         shell("true", shell="absent"),
+        shell("echo \0"),
     )
     said = outputs(await run(SandboxAgent(name="A", model=model), FumehoodSandboxClient()))
     assert "session ID 1000" in said[0] and "hello world" in said[1] and "code 3" in said[1]
     assert "tty=true" in said[3] and "write_stdin failed" in said[4] and "command not found" in said[6]
+    assert "NUL" in said[7]
     assert "bytes cut" in said[5] and "\n1000000\n" in said[5]
 
 

@@ -23,6 +23,12 @@ def test_file_errors_are_the_built_in_kinds_too(box):
     assert box.files.read("locked") == b"x"
 
 
+def test_a_file_in_a_folder_s_place_is_named_as_the_cause(box):
+    box.files.write("a/b", "x")
+    with pytest.raises(FileError, match="Not a directory"):
+        box.files.write("a/b/c", "x")
+
+
 def test_a_read_can_be_limited(box):
     box.files.write("five", "12345")
     assert box.files.read("five", most=5) == b"12345"

@@ -61,7 +61,10 @@ class Files:
 
     def write(self, ident: int, path: bytes, mode: bytes) -> None:
         path = os.path.realpath(path)
-        os.makedirs(os.path.dirname(path), exist_ok=True)
+        try:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        except FileExistsError:
+            raise OSError(errno.ENOTDIR, "not a folder") from None
         wanted = int(mode) if mode else None
         if os.path.exists(path):
             present = os.stat(path).st_mode

@@ -8,6 +8,9 @@ from fumehood.sandbox.blocking import Sandbox
 from fumehood.sandbox.results import Result
 from fumehood.text import one_line
 
+# The SDK raises for it. Here a model typed it, so it is told, and its run goes on.
+NUL_PROBLEM = "fumehood: a command cannot hold a NUL character; write it as an escape, such as \\0 for printf"
+
 
 def core_of(box: Sandbox | AsyncSandbox) -> AsyncSandbox:
     return box._core if isinstance(box, Sandbox) else box

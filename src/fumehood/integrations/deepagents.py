@@ -6,10 +6,11 @@ from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, 
 from deepagents.backends.sandbox import BaseSandbox
 
 from fumehood.errors import FileError
-from fumehood.integrations.common import core_of, limit_notice, time_limit
+from fumehood.integrations.common import NUL_PROBLEM, core_of, limit_notice, time_limit
 from fumehood.sandbox.asynchronous import AsyncSandbox
 from fumehood.sandbox.blocking import Sandbox
 from fumehood.sandbox.bridge import Facade, blocking
+from fumehood.sandbox.process import CANNOT_EXECUTE
 
 _USUAL_SECONDS = 600  # a server that is left in the foreground must not hold the agent for ever
 _MOST_OUTPUT = 10 << 20  # deepagents parses what its own scripts print, which a small cap would cut
@@ -27,6 +28,8 @@ def _problem(error: FileError) -> str:
 
 
 async def _execute(box: AsyncSandbox, command: str, timeout: int | None) -> ExecuteResponse:
+    if "\0" in command:
+        return ExecuteResponse(NUL_PROBLEM, CANNOT_EXECUTE)
     asked = (box.policy.limits.command.timeout or _USUAL_SECONDS) if timeout is None else timeout
     process = await box.spawn(command, timeout=time_limit(box.policy, asked), stdin=False, merge_stderr=True)
     try:

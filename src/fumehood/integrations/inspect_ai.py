@@ -49,7 +49,9 @@ def _config(given: SandboxEnvironmentConfigType | None) -> FumehoodConfig:
 
 
 @contextlib.contextmanager
-def _acting_as(user: str | None) -> Iterator[None]:
+def _acting_as(user: str | None, *words: str) -> Iterator[None]:
+    if "\0" in "".join(words):
+        raise UsageError("embedded null byte")  # on these words Inspect tells the model, and goes on
     if problem := user_problem(user):
         raise SandboxUserUnsupportedError(problem)
     try:
@@ -124,7 +126,7 @@ class FumehoodEnvironment(SandboxEnvironment):
         concurrency: bool = True,
     ) -> ExecResult[str]:
         self._is_furnished = True
-        with _acting_as(user):
+        with _acting_as(user, *cmd):
             seconds = time_limit(self.box.policy, timeout)
             result = await self.box.exec(cmd, stdin=input, cwd=cwd or "", env=env, timeout=seconds)
         stdout, stderr = _tail(result.stdout_bytes), _tail(result.stderr_bytes)
@@ -137,7 +139,7 @@ class FumehoodEnvironment(SandboxEnvironment):
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
         if not self._is_furnished and not file.startswith("/tmp/"):  # where the set-up script goes
             self.box.job.state.holds_files = True  # as private as a project's
-        with _acting_as(user):
+        with _acting_as(user, file):
             await self.box.files.write(file, contents)
 
     @overload
@@ -148,7 +150,7 @@ class FumehoodEnvironment(SandboxEnvironment):
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
         try:
-            with _acting_as(user):
+            with _acting_as(user, file):
                 data = await self.box.files.read(file, most=SandboxEnvironmentLimits.MAX_READ_FILE_SIZE)
         except FileError as error:
             if error.errno == errno.EFBIG:

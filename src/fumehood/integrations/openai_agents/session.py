@@ -27,8 +27,9 @@ from agents.sandbox.session.workspace_payloads import coerce_write_payload
 from agents.sandbox.types import ExecResult, ExposedPortEndpoint, User
 
 from fumehood.errors import FileError, MissingFileError, UsageError
-from fumehood.integrations.common import limit_notice, time_limit, user_problem
+from fumehood.integrations.common import NUL_PROBLEM, limit_notice, time_limit, user_problem
 from fumehood.sandbox.asynchronous import AsyncSandbox
+from fumehood.sandbox.process import CANNOT_EXECUTE
 from fumehood.workflows.toolkit.commands import Running
 
 _START_SECONDS, _WRITE_SECONDS = 10, 0.25  # how long the SDK's own providers wait for output
@@ -113,8 +114,11 @@ class FumehoodSession(BaseSandboxSession):
         yield_time_s: float | None = None,
         max_output_tokens: int | None = None,
     ) -> PtyExecUpdate:
+        argv = self._prepare_exec_command(*command, shell=shell, user=user)
+        if "\0" in "".join(argv):
+            return PtyExecUpdate(None, NUL_PROBLEM.encode(), CANNOT_EXECUTE, None)
         process = await self.box.spawn(
-            self._prepare_exec_command(*command, shell=shell, user=user),
+            argv,
             cwd=self.state.manifest.root,
             env=self._env,
             timeout=time_limit(self.box.policy, timeout),
