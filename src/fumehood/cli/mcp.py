@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     help="Serve clients that have the token at 127.0.0.1:PORT/mcp, not on stdio.",
 )
 @click.option("--tools", metavar="NAMES", multiple=True, help="Offer only these tools, or groups of them.")
+@click.option("--auth", "profile", metavar="PROFILE", help="Start the browser with a saved login.")
+@click.option("--record", is_flag=True, help="Keep the browser's video and trace with the run.")
 @click.option("--no-workspace", is_flag=True, help="Start with an empty workspace, and keep nothing of it.")
 @click.option(
     "--no-elicitation", is_flag=True, help="Take answers only from `fumehood approve`, not the client."

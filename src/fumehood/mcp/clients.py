@@ -11,7 +11,7 @@ TOKEN_VARIABLE = "FUMEHOOD_MCP_TOKEN"
 _CALL_SECONDS = 24 * 3600  # a command has its own time limit, and the client's should not come first
 _CODEX_FEATURES = (
     "shell_tool", "unified_exec", "view_image", "browser_use", "computer_use", "apps", "plugins",
-    "image_generation", "multi_agent",
+    "image_generation",
 )  # fmt: skip
 
 
@@ -59,6 +59,11 @@ def _codex(launch: Launch) -> list[Piece]:
     settings = {
         "sandbox_mode": "read-only",
         "web_search": "disabled",
+        # Its patch tool cannot be turned off, so it may neither write nor ask to. Our own forms still show.
+        "approval_policy": {
+            "granular": {"sandbox_approval": False, "rules": False, "mcp_elicitations": True}
+        },
+        "agents": {"enabled": False},
         "features": dict.fromkeys(_CODEX_FEATURES, False),
         "mcp_servers": {"fumehood": server},
     }

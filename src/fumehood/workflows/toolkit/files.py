@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -85,19 +84,20 @@ async def write_file(toolbox: Toolbox, path: Text, content: str) -> Reply:
 
 def replaced(data: bytes, old: bytes, new: bytes, *, everywhere: bool) -> tuple[bytes, int]:
     """In bytes, so that the rest of the file stays as it is. A model never sees the CR of a CRLF."""
-    old, new = old.replace(b"\r\n", b"\n"), new.replace(b"\r\n", b"\n")
-    pattern = re.compile(rb"\r?\n".join(re.escape(line) for line in old.split(b"\n")))
-    if not (first := pattern.search(data)):
-        loosely = b" ".join(old.split()) in b" ".join(data.split())
+    old, new, seen = (each.replace(b"\r\n", b"\n") for each in (old, new, data))
+    if (first := seen.find(old)) < 0:
+        loosely = b"".join(old.split()) in data.translate(None, b" \t\r\n")
         cause = "differs from the file in its spaces or indentation" if loosely else "is not in the file"
         raise UsageError(f"old {cause}; use read_file, and copy the text exactly")
-    if not everywhere and pattern.search(data, first.start() + 1 + first[0].startswith(b"\r\n")):
+    if not everywhere and seen.find(old, first + 1) >= 0:
         raise UsageError("old is in the file more than once; add the lines around it, or set all")
-    if data.count(b"\r\n") * 2 > data.count(b"\n"):
-        new = new.replace(b"\n", b"\r\n")
-    if everywhere and len(new) * len(pattern.findall(data)) > _LARGEST:
+    if len(new) * (places := seen.count(old)) > _LARGEST:
         raise UsageError(f"the result would be larger than {_LARGEST}; use run_command, with sed")
-    return pattern.subn(lambda _: new, data)
+    mostly_crlf = (len(data) - len(seen)) * 2 > seen.count(b"\n")
+    for ending in (b"\r\n", b"\n") if mostly_crlf else (b"\n", b"\r\n"):
+        if data.count(written := old.replace(b"\n", ending)) == places:
+            return data.replace(written, new.replace(b"\n", ending)), places
+    raise UsageError("the file mixes line endings there; replace one line at a time")
 
 
 @tool()
