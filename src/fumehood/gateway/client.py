@@ -1,4 +1,4 @@
-"""The gateway's own requests, to places that the owner has named: token endpoints and webhooks."""
+"""The gateway's own requests, to places that the owner has named: token endpoints, webhooks and GitHub."""
 
 import asyncio
 
@@ -13,16 +13,29 @@ _LARGEST_REPLY = 1 << 20
 
 
 async def post(upstream: Upstream, url: Url, headers: messages.Headers, body: bytes) -> tuple[int, bytes]:
-    """No redirect is followed."""
+    return await request(upstream, "POST", url, headers, body)
+
+
+async def request(
+    upstream: Upstream,
+    method: str,
+    url: Url,
+    headers: messages.Headers,
+    body: bytes,
+    *,
+    seconds: float = _SECONDS,
+    largest: int = _LARGEST_REPLY,
+) -> tuple[int, bytes]:
+    """No redirect is followed. A reply is cut once it has passed `largest`."""
     action = Action(
-        kind="http", scheme=url.scheme, host=url.host, port=url.port, method="POST", target=url.target
+        kind="http", scheme=url.scheme, host=url.host, port=url.port, method=method, target=url.target
     )
     found = await upstream.resolve(action)
     if any(addresses.kind_of(address) == "forbidden" for address in found):
         raise Unreachable(f"{url.host} is at a link-local or metadata address, which is never reached")
     connection, reply = await upstream.dial(action, found), b""
     try:
-        async with asyncio.timeout(_SECONDS):
+        async with asyncio.timeout(seconds):
             framing = [(b"Content-Length", b"%d" % len(body)), (b"Connection", b"close")]
             connection.write(upstream.request_head(action, url.target, headers + framing) + body)
             if (head := await messages.read_head(connection, request=False)) is None:
@@ -30,7 +43,7 @@ async def post(upstream: Upstream, url: Url, headers: messages.Headers, body: by
             async for data in messages.read_body(
                 connection, 0 if head.status == 204 else head.length(messages.UNTIL_CLOSE)
             ):
-                if len(reply := reply + data) > _LARGEST_REPLY:
+                if len(reply := reply + data) > largest:
                     break
             return head.status, reply
     except (OSError, messages.BadMessage):

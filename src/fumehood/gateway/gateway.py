@@ -10,6 +10,7 @@ from fumehood.gateway.authority import Authority
 from fumehood.gateway.bodies import Bodies
 from fumehood.gateway.credentials import Credentials
 from fumehood.gateway.judge import Judge, Refused
+from fumehood.gateway.planted import WATCHED_BYTES, Lookout, Watched, planted_for
 from fumehood.gateway.pump import pump
 from fumehood.gateway.relay import Parts, Relay
 from fumehood.gateway.requests import Origin
@@ -48,6 +49,7 @@ class Gateway:
         self._authority = authority
         # By name: what the owner itself serves to the code compartment, such as a harness's browser tools.
         self.channels: dict[str, Callable[[Stream], Awaitable[None]]] = {}
+        self._lookout = Lookout(planted_for(authority.certificate), judge.note)
         self._dial_inside = dial_inside
         self._urls = [service.url for policy in policies for service in policy.services.values()]
         self._service_ports = {url.port for url in self._urls if url.is_local}
@@ -67,6 +69,9 @@ class Gateway:
         ]
         return set(filter(hosts.is_address, named + [url.host for url in self._urls if not url.is_local]))
 
+    def looked_up(self, name: bytes) -> None:
+        self._lookout.check(name, "name lookup", name.decode("ascii", "replace"))
+
     def turned_away(self, compartment: Compartment, destination: Destination) -> None:
         """Record a connection that was refused for want of a listener, which means for want of a rule."""
         self._judge.turn_away(_raw(compartment, destination))
@@ -82,7 +87,8 @@ class Gateway:
             elif b"CONNECT ".startswith(await stream.peek(8) or b"-"):
                 await self._connect(stream, compartment)
             else:
-                await Relay(self._parts, await stream.attach(Connection()), compartment, None).run()
+                client = await stream.attach(Watched(self._lookout, "request"))
+                await Relay(self._parts, client, compartment, None).run()
 
     async def _connect(self, stream: Stream, compartment: Compartment) -> None:
         data = await stream.read_through(b"\r\n\r\n", messages.LONGEST_HEAD)
@@ -92,6 +98,7 @@ class Gateway:
         except (ValueError, messages.BadMessage) as error:
             await stream.send(messages.own_reply(400, f"the request was not sent: {error}"))
         else:
+            self._lookout.check(data, "request", destination[0])
             await self._serve(stream, _raw(compartment, destination), greeting=_CONNECTED)
 
     async def _serve(self, stream: Stream, raw: Action, greeting: bytes) -> None:
@@ -106,7 +113,8 @@ class Gateway:
             await self._inspect(stream, raw)
 
     async def _tunnel(self, stream: Stream, raw: Action, greeting: bytes) -> None:
-        client, server = await stream.attach(Connection()), None
+        client, server = await stream.attach(Watched(self._lookout, "connection")), None
+        client.bound_for("" if self.is_inside(raw.host, raw.port) else raw.host)
         try:
             if server := await self._local(raw.host, raw.port):
                 client.write(greeting)
@@ -134,15 +142,19 @@ class Gateway:
             first = b""
         if first.startswith(_TLS_HANDSHAKE):
             try:
-                client = await stream.attach(Connection(), self._authority.context_for(raw.host))
+                client = await stream.attach(
+                    Watched(self._lookout, "request"), self._authority.context_for(raw.host)
+                )
             except OSError:
                 # It pins certificates or insists on HTTP/2. The browser does neither, but drops spare connections.
                 return self._judge.turn_away(raw) if raw.compartment == "code" else None
             await Relay(self._parts, client, raw.compartment, Origin("https", raw.host, raw.port)).run()
         elif _LOOKS_LIKE_HTTP.match(first):
-            client = await stream.attach(Connection())
+            client = await stream.attach(Watched(self._lookout, "request"))
             await Relay(self._parts, client, raw.compartment, Origin("http", raw.host, raw.port)).run()
         elif first or not is_web:
+            if first and not self.is_inside(raw.host, raw.port):  # a refusal would leave these bytes unread
+                self._lookout.check(await stream.peek(WATCHED_BYTES), "connection", raw.host)
             await self._tunnel(stream, raw, b"")
         return None
 

@@ -61,6 +61,7 @@ class Judge:
         self.describe: Loader | None = None
         self.illustrate: Loader | None = None
         self.can_ask = bool(desk.wait)
+        self.note = recorder.note
         self._desk = desk
         self._recorder = recorder
         self._upstream = upstream

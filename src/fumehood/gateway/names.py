@@ -4,6 +4,8 @@ Every name gets a made-up loopback address, from which the gateway later knows w
 that no rule allows gets one too: its client then hears why, where a failed lookup would say nothing.
 """
 
+from collections.abc import Callable
+
 from fumehood.policy import hosts
 
 _MOST_NAMES = 1 << 16  # then the oldest address is used again
@@ -11,7 +13,8 @@ _TTL_SECONDS = 5
 
 
 class Names:
-    def __init__(self) -> None:
+    def __init__(self, on_query: Callable[[bytes], None] = lambda name: None) -> None:
+        self._on_query = on_query
         self._addresses: dict[str, str] = {}
         self._names: dict[str, str] = {}
         self._issued = 0
@@ -39,8 +42,9 @@ class Names:
         if len(query.questions) != 1:
             return None
         reply, made_up = query.reply(), None
+        self._on_query(asked := b".".join(query.q.qname.label))
         try:
-            name = hosts.canonical(b".".join(query.q.qname.label).decode("ascii"))
+            name = hosts.canonical(asked.decode("ascii"))
         except ValueError:
             name = None
         if name is None or hosts.is_address(name) or name.endswith((".invalid", ".arpa")):

@@ -13,6 +13,7 @@ from fumehood.gateway.credentials import Credentials
 from fumehood.gateway.exchange import Exchange
 from fumehood.gateway.judge import Judge, Passage, Refused
 from fumehood.gateway.messages import BadMessage, Head
+from fumehood.gateway.planted import Watched
 from fumehood.gateway.requests import Origin, action_of, service_at
 from fumehood.gateway.secrets import Secrets
 from fumehood.gateway.streams import Connection
@@ -41,7 +42,7 @@ class Parts(NamedTuple):
 
 class Relay:
     def __init__(
-        self, parts: Parts, client: Connection, compartment: Compartment, origin: Origin | None
+        self, parts: Parts, client: Watched, compartment: Compartment, origin: Origin | None
     ) -> None:
         """With no `origin`, the client takes us for a proxy and names one in each request."""
         self._parts = parts
@@ -76,6 +77,7 @@ class Relay:
     async def _next(self) -> bool:
         """Serve one request; say whether the connection can take another."""
         head = action = body = self._exchange = None
+        self._client.next_request()
         try:
             if (head := await messages.read_head(self._client, request=True)) is None:
                 return False
@@ -83,6 +85,7 @@ class Relay:
                 action_of(head, self._judge.policies, self._compartment, self._origin),
                 HeldBody(self._parts.bodies, self._client, head),
             )
+            self._client.bound_for("" if self._parts.is_inside(action.host, action.port) else action.host)
             return await (self._call_tool if action.host == TOOLS_HOST else self._forward)(head, action, body)
         except Refused as refusal:
             status, text = 403, str(refusal)
@@ -93,6 +96,8 @@ class Relay:
         finally:
             if body:
                 body.release()
+            if not action:
+                self._client.bound_for(self._origin.host if self._origin else "the proxy")
         if status != 403 and (about := action or self._bare_action()):
             self._judge.report("failure", about, reason=text)
         if self._exchange and self._exchange.answering:
