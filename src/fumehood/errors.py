@@ -49,6 +49,14 @@ class ConflictError(WorkspaceError):
     """Applying would overwrite the owner's own edits. Nothing was changed."""
 
 
+class HeldError(WorkspaceError):
+    """The review holds these changes until the owner accepts them. Nothing was changed or sent."""
+
+
+class PublishError(FumehoodError):
+    """A pull request could not be opened."""
+
+
 class RecordError(FumehoodError):
     """The record cannot be read or written."""
 

@@ -16,6 +16,7 @@ from fumehood.gateway.credentials import Credentials
 from fumehood.gateway.gateway import Gateway
 from fumehood.gateway.job import Job
 from fumehood.gateway.judge import Judge
+from fumehood.gateway.planted import planted_for
 from fumehood.gateway.secrets import Secrets
 from fumehood.gateway.streams import Stream
 from fumehood.gateway.tools import Tools
@@ -55,6 +56,7 @@ class Boundary:
         self.commands = HostCommands(policy, project, writable)
         self.secrets = Secrets(policy, self.commands, owner.job.masker, owner.secrets)
         self.authority = Authority(home)
+        self.planted_files = planted_for(self.authority.certificate).files if policy.review.plant else {}
 
     def checked(self, variables: Mapping[str, str]) -> dict[str, str]:
         """Variables on their way in. A secret's own get its placeholder."""

@@ -26,7 +26,7 @@ class Egress:
     def __init__(self, guest: Guest, gateway: Gateway) -> None:
         self._guest = guest
         self._gateway = gateway
-        self._names = Names()
+        self._names = Names(gateway.looked_up)
         self._listening: dict[str, None] = {}
 
     async def open(self) -> None:

@@ -101,6 +101,7 @@ def _files(policy: Policy) -> Iterator[str]:
 
 
 def _rest(policy: Policy) -> Iterator[str]:
+    yield from policy.review.grants()
     for name, value in policy.env.items():
         yield f"set {name}={value}"
     for name, section, default in (("limits", policy.limits, Limits()), ("record", policy.record, Record())):

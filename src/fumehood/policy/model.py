@@ -57,6 +57,7 @@ class Policy:
         self.browser = self.sections.browser
         self.flow = self.sections.flow
         self.approvals = self.sections.approvals
+        self.review = self.sections.review
         network = self.network
         self.opens_the_web = any(
             each.host == "*" for each in (*network.allow, *network.write, *network.tunnel)

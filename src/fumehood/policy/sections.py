@@ -11,6 +11,7 @@ from fumehood.policy.base import Count, Misfit, Port, Section, Text, Tokens
 from fumehood.policy.browsing import BrowserRules
 from fumehood.policy.hosts import HostPattern
 from fumehood.policy.presets import PresetName
+from fumehood.policy.reviewing import ReviewRules
 from fumehood.policy.services import Approvals, Flow, Secret, Service, ToolRules
 from fumehood.policy.units import Duration, Size
 
@@ -169,6 +170,7 @@ class Sections(Section, frozen=True):
     browser: BrowserRules = BrowserRules()
     flow: Flow = Flow()
     approvals: Approvals = Approvals()
+    review: ReviewRules = ReviewRules()
 
     def __post_init__(self) -> None:
         for name, value in self.env.items():
@@ -191,6 +193,10 @@ class Sections(Section, frozen=True):
                     raise Misfit(
                         f"secrets.{name}.origins", f"{url} would get the secret in the clear; use https"
                     )
+        if (token := self.review.github.token) and token not in self.secrets:
+            raise Misfit(
+                "review.github.token", "this is the name of a secret; add its [secrets.NAME] section"
+            )
         for name, service in self.services.items():
             if problem := self._service_problem(name, service):
                 raise Misfit(f"services.{name}", problem)

@@ -22,8 +22,8 @@ QUIET_TOOLS = {"npm_config_audit": "false", "npm_config_update_notifier": "false
 _MOST_WITHHELD = 1000
 
 
-def furnish(home: Path, machine: Machine, workspace: Workspace) -> None:
-    files = dict(machine.home_files)
+def furnish(home: Path, machine: Machine, workspace: Workspace, boundary: Boundary) -> None:
+    files = machine.home_files | boundary.planted_files
     if workspace.survey and workspace.survey.git_identity:
         files[".gitconfig"] = workspace.survey.git_identity
     for name, content in files.items():

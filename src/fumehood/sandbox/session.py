@@ -121,7 +121,7 @@ class Session:
         self.machine = self._backend.prepare(
             BootSpec(store.home, run.scratch, certificate, resources, self.workspace.path, volumes)
         )
-        binding.furnish(home, self.machine, self.workspace)
+        binding.furnish(home, self.machine, self.workspace, boundary)
         environment = binding.environment(self.machine, boundary, settings)
         self._log = Log(store, store.create(run.id, self.masker.text(settings.title), project))
         self._log.masker = self.masker
