@@ -1,0 +1,85 @@
+"""Exactly what is under review: some of a run's kept changes, read as data."""
+
+import contextlib
+import hashlib
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from fumehood.errors import PolicyError, RecordError, WorkspaceError
+from fumehood.policy.model import Policy
+from fumehood.record.trust import find_policy, is_trusted
+from fumehood.workspace.base import Version
+from fumehood.workspace.changes import Change
+from fumehood.workspace.kept import Kept, commits_folder
+
+
+def as_flags(include: Sequence[str] = (), skip: Sequence[str] = (), commits: bool = True) -> str:
+    """The command line's words for a choice of changes."""
+    chosen = {"--include": include, "--skip": skip}
+    words = [
+        word
+        for flag, paths in chosen.items()
+        for path in ([paths] if isinstance(paths, str) else paths)
+        for word in (flag, path)
+    ]
+    return shlex.join(words + ["--no-commits"] * (not commits))
+
+
+class Diff:
+    def __init__(self, kept: Kept, files: list[Change], *, commits: bool = True) -> None:
+        if not kept.run.project:
+            raise WorkspaceError(f"run {kept.run.id} had no project, so it has no changes to review")
+        changes = kept.changes()
+        self.kept = kept
+        self.project = kept.run.project
+        self.files = sorted(files, key=lambda change: change.name)
+        self.masked = changes.masked
+        self.repositories = sorted(changes.commits) if commits else []
+        self.folder = kept.store.artifacts(kept.run.id)
+        heads = [(commits_folder(self.folder, git) / "packed-refs").read_bytes() for git in self.repositories]
+        whole = msgspec.msgpack.encode([self.files, self.repositories, heads])
+        self.digest = f"sha256:{hashlib.sha256(whole).hexdigest()}"
+
+    def exact(self, version: Version) -> bytes:
+        return self._blob(version.digest)
+
+    def read(self, version: Version) -> bytes:
+        """With the policy's secrets masked, so that nothing which is quoted from it can hold one."""
+        data = self.exact(version)
+        return self._blob(self.masked[version.digest]) if version.digest in self.masked else data
+
+    def _blob(self, digest: str) -> bytes:
+        with contextlib.suppress(FileNotFoundError):
+            if hashlib.sha256(data := (self.kept.blobs / digest).read_bytes()).hexdigest() == digest:
+                return data
+        raise RecordError(
+            f"the kept content of run {self.kept.run.id} is damaged; see `fumehood runs verify`"
+        )
+
+    def events(self, kind: str) -> Iterator[dict[str, Any]]:
+        events = self.kept.store.events(self.kept.run, kind, containing=f'"type":"{kind}"')
+        return (event for event in events if event["type"] == kind)
+
+    @property
+    def start(self) -> dict[str, Any]:
+        return next(self.events("run.start"), {})
+
+    @property
+    def private(self) -> list[str]:
+        """The sources of private data that the run had read."""
+        return [source for event in self.events("changes") for source in event["private"]]
+
+    def owners_policy(self) -> Policy:
+        """The project's, if the owner trusts it as it is now; or else the one that the run had."""
+        with contextlib.suppress(PolicyError):
+            if (found := find_policy(self.project)) and is_trusted(self.kept.store, found):
+                return found
+        start = self.start
+        source = start.get("policy_source", "")
+        policy = Policy(**start.get("policy", {}) | {"approvals": {}})
+        policy.base = os.path.dirname(source) if os.path.isabs(source) else self.project
+        return policy
