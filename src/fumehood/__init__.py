@@ -9,11 +9,13 @@ if TYPE_CHECKING:
         ConflictError,
         FileError,
         FumehoodError,
+        HeldError,
         HostError,
         LimitError,
         MediaError,
         ModelError,
         PolicyError,
+        PublishError,
         RecordError,
         RefusedError,
         SandboxError,
@@ -30,16 +32,19 @@ if TYPE_CHECKING:
     from fumehood.sandbox.asynchronous import AsyncSandbox
     from fumehood.sandbox.blocking import Sandbox
     from fumehood.sandbox.results import Changes, PythonResult, Result
+    from fumehood.workflows.review import AsyncReview, Review
 
 __all__ = [
     "Approval",
     "ApprovalError",
+    "AsyncReview",
     "AsyncSandbox",
     "BrowserError",
     "Changes",
     "ConflictError",
     "FileError",
     "FumehoodError",
+    "HeldError",
     "HostError",
     "Job",
     "LimitError",
@@ -47,10 +52,12 @@ __all__ = [
     "ModelError",
     "Policy",
     "PolicyError",
+    "PublishError",
     "PythonResult",
     "RecordError",
     "RefusedError",
     "Result",
+    "Review",
     "Sandbox",
     "SandboxError",
     "SecretError",
@@ -64,6 +71,7 @@ __all__ = [
 _MODULES = {"Policy": "policy.model", "Sandbox": "sandbox.blocking", "AsyncSandbox": "sandbox.asynchronous"}
 _MODULES |= {"Approval": "gateway.approvals", "Job": "gateway.job"}
 _MODULES |= dict.fromkeys(("Changes", "PythonResult", "Result"), "sandbox.results")
+_MODULES |= dict.fromkeys(("AsyncReview", "Review"), "workflows.review")
 
 if not TYPE_CHECKING:
 

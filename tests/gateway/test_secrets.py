@@ -214,7 +214,7 @@ def test_every_output_and_artifact_is_masked_if_a_secret_gets_in_all_the_same(ne
         ]
     shown += [record_text(box), cli("diff", box.id).stdout, cli("runs", "list").stdout]
     assert all("*****" in text and not holds_key(text) for text in shown)
-    box.apply()
+    box.apply(skip=["page.txt"])  # a new copy of the secret would be held
     assert (project / "settings").read_text() == f"{KEY}\nmore\n"
 
 

@@ -9,13 +9,15 @@ from importlib import import_module
 import click
 
 from fumehood.cli.output import say
-from fumehood.errors import ApprovalError, ConflictError, FumehoodError, RefusedError
+from fumehood.errors import ApprovalError, ConflictError, FumehoodError, HeldError, RefusedError
 
 _COMMANDS = {
     "exec": "execute",
     "read": "read",
     "diff": "changes",
+    "review": "review",
     "apply": "changes",
+    "pr": "pr",
     "discard": "changes",
     "runs": "runs",
     "approvals": "controls",
@@ -69,7 +71,7 @@ def run(arguments: list[str]) -> int:
     except click.ClickException as error:
         context = getattr(error, "ctx", None)
         say(error.format_message() + (f" See `{context.command_path} --help`." if context else ""))
-    except (ApprovalError, ConflictError, RefusedError) as error:
+    except (ApprovalError, ConflictError, HeldError, RefusedError) as error:
         say(str(error))
         return NO
     except FumehoodError as error:

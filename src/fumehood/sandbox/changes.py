@@ -32,11 +32,14 @@ class ApplyOptions(TypedDict, total=False):
 
 def apply_run(kept: Kept, **options: Unpack[ApplyOptions]) -> Applied:
     """The one way home, for every front. It blocks, so a coroutine offloads it."""
+    from fumehood.review.gate import check_before_apply
+
     if unknown := sorted(set(options) - set(ApplyOptions.__annotations__)):
         raise UsageError(
             f"there is no option {unknown[0]!r}; the options are {', '.join(ApplyOptions.__annotations__)}"
         )
     chosen = kept.choose(options.get("include", ()), options.get("skip", ()))
+    check_before_apply(kept, chosen, options)
     return _bring_home(kept, chosen, options)
 
 
