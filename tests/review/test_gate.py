@@ -103,7 +103,8 @@ def test_a_secret_of_the_policy_is_flagged_and_never_quoted(changed, monkeypatch
     assert "plain-shop-words" not in report.markdown
 
 
-def test_files_that_run_on_the_host_later(changed):
+def test_files_that_run_on_the_host_later(changed, project):
+    (project / "CLAUDE.md").symlink_to("guide.md")
     held = [
         ".github/workflows/ci.yml",
         ".VSCode/tasks.json",
@@ -111,7 +112,7 @@ def test_files_that_run_on_the_host_later(changed):
         "a/AGENTS.md",
         ".envrc",
     ]
-    held += ["fumehood.toml", "setup.py", ".husky/pre-commit", "deploy/prod/run.yml"]
+    held += ["fumehood.toml", "setup.py", ".husky/pre-commit", "deploy/prod/run.yml", "guide.md"]
     files = dict.fromkeys(held, "x") | {
         "package.json": json.dumps({"scripts": {"postinstall": "node x"}}),
         "web/package.json": json.dumps({"scripts": {"test": "node x"}}),

@@ -1,6 +1,8 @@
 """Files that some program will run or obey later, outside the sandbox."""
 
+import contextlib
 import json
+import os
 import re
 import tomllib
 from collections.abc import Callable, Iterator
@@ -118,13 +120,24 @@ def _held_as(diff: Diff, change: Change) -> str | None:
     return None
 
 
+def _linked(project: str) -> dict[str, str]:
+    """Where the links with such names lead, at the project's top: CLAUDE.md is often one."""
+    with contextlib.suppress(OSError):
+        links = [each for each in os.scandir(project) if each.is_symlink() and _ANY_HELD.search(each.name)]
+        return {os.path.relpath(os.path.realpath(each.path), project): each.name for each in links}
+    return {}
+
+
 def host_files(diff: Diff, rules: ReviewRules) -> Iterator[Finding]:
     own = IgnoreRules({b"": "\n".join(rules.hold).encode()})
+    linked = _linked(diff.project)
     for change in diff.files:
         path, new = change.path, change.new
         folders = [path[:at] for at, letter in enumerate(path) if letter == "/"] if rules.hold else []
         if what := _held_as(diff, change):
             yield Finding("host", path, f"{what} ({change.kind})")
+        elif link := next((name for to, name in linked.items() if f"{path}/".startswith(f"{to}/")), None):
+            yield Finding("host", path, "read as settings, through the link", link)
         elif rules.hold and (
             own.ignores(path, is_folder=False) or any(own.ignores(each, is_folder=True) for each in folders)
         ):
