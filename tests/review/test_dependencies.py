@@ -22,8 +22,8 @@ LOCKS = {
     "poetry.lock": (WHEEL, '[[package]]\nname = "a"\nversion = "1.0.0"\nfiles = [{ file = "a.whl", hash = "sha256:HASH" }]\n[package.source]\ntype = "url"\nurl = "URL"\n'),
     "Pipfile.lock": (WHEEL, '{"default": {"a": {"version": "==1.0.0", "file": "URL", "hashes": ["sha256:HASH"]}}}'),
     "package-lock.json": (NPM, '{"packages": {"": {}, "node_modules/a": {"version": "1.0.0", "resolved": "URL", "integrity": "sha512-HASH"}}}'),
-    "yarn.lock": (NPM, '# yarn lockfile v1\n\na@^1.0.0:\n  version "1.0.0"\n  resolved "URL"\n  integrity sha512-HASH\n'),
-    "pnpm-lock.yaml": (NPM, "packages:\n\n  a@1.0.0:\n    resolution: {integrity: sha512-HASH, tarball: URL}\n    deprecated: see https://a.test\n"),
+    "yarn.lock": (NPM, '# yarn lockfile v1\n\n"alias@npm:a@^1.0.0":\n  version "1.0.0"\n  resolved "URL"\n  integrity sha512-HASH\n'),
+    "pnpm-lock.yaml": (NPM, "packages:\n\n  a@1.0.0:\n    resolution: {integrity: sha512-HASH, tarball: URL}\n    deprecated: see https://a.test\n\nsnapshots:\n\n  a@1.0.0: {}\n"),
 }  # fmt: skip
 
 

@@ -1,11 +1,14 @@
 import json
 import os
+import re
+from pathlib import Path
 
 import pytest
 from support import keys
 from support.shell import cli, events, tree
 
-from fumehood import HeldError, Policy, Review
+from fumehood import HeldError, Policy, PolicyError, Review
+from fumehood.policy.base import plain
 from fumehood.record.store import Store
 
 
@@ -84,3 +87,20 @@ def test_tests_cannot_carry_off_private_data_or_planted_credentials(changed, net
     assert {each.check for each in tested(True).flags} == {"tests", "planted"}
     assert net.a.seen == []
     assert tested(False).tests.exit_code == 0
+
+
+def test_a_script_that_a_run_has_changed_is_not_run_for_a_secret(changed, project):
+    policy = Policy(secrets={"KEY": {"command": ["sh", "key.sh"]}}, review={"test": "true"})
+    files = {"key.sh": f"touch {project}/ran; echo dummy-value"}
+    (box := changed(files, before={"key.sh": "echo dummy-value"}, policy=policy)).apply()
+    with pytest.raises(PolicyError, match="may have changed"):
+        Review(box.id).run()
+    assert not (project / "ran").exists()
+    assert Review(box.id, policy).run().tests.exit_code == 0
+
+
+def test_a_policy_can_be_read_back_from_the_record():
+    pages = "".join(page.read_text() for page in Path(__file__).parents[2].glob("docs/*.md"))
+    for text in re.findall(r"(?s)```toml\n(.*?)```", pages):
+        recorded = json.loads(json.dumps(plain(Policy.parse(text).sections)))
+        assert plain(Policy(**recorded).sections) == plain(Policy.parse(text).sections)

@@ -10,11 +10,16 @@ from typing import Any
 import msgspec
 
 from fumehood.errors import PolicyError, RecordError, WorkspaceError
+from fumehood.policy.base import table
 from fumehood.policy.model import Policy
+from fumehood.policy.reviewing import ReviewRules
 from fumehood.record.trust import find_policy, is_trusted
+from fumehood.text import one_line
 from fumehood.workspace.base import Version
 from fumehood.workspace.changes import Change
 from fumehood.workspace.kept import Kept, commits_folder
+
+_RECORDED = "the run's policy"
 
 
 def as_flags(include: Sequence[str] = (), skip: Sequence[str] = (), commits: bool = True) -> str:
@@ -73,13 +78,32 @@ class Diff:
         """The sources of private data that the run had read."""
         return [source for event in self.events("changes") for source in event["private"]]
 
-    def owners_policy(self) -> Policy:
-        """The project's, if the owner trusts it as it is now; or else the one that the run had."""
+    def _trusted_policy(self) -> Policy | None:
         with contextlib.suppress(PolicyError):
             if (found := find_policy(self.project)) and is_trusted(self.kept.store, found):
                 return found
+        return None
+
+    def owners_rules(self) -> ReviewRules:
+        recorded = self.start.get("policy", {}).get("review", {})
+        return trusted.review if (trusted := self._trusted_policy()) else table(recorded, ReviewRules)
+
+    def owners_policy(self) -> Policy:
+        """The project's, if the owner trusts it as it is now; or else the one that the run had."""
+        if trusted := self._trusted_policy():
+            return trusted
         start = self.start
-        source = start.get("policy_source", "")
-        policy = Policy(**start.get("policy", {}) | {"approvals": {}})
+        policy, source = Policy(**start.get("policy", {}) | {"approvals": {}}), start.get("policy_source", "")
         policy.base = os.path.dirname(source) if os.path.isabs(source) else self.project
+        policy.source = _RECORDED
         return policy
+
+
+def check_scripts(policy: Policy) -> None:
+    """Before its secrets are read. The record has a script's name, and an apply may have changed it since."""
+    for word in (word for command in policy.commands() for word in command if policy.source == _RECORDED):
+        if os.path.isfile(path := policy.path(word)):
+            raise PolicyError(
+                f"{_RECORDED} runs {one_line(path)} on this machine, and that may have changed since; "
+                "run `fumehood trust`, or name the policy with --policy"
+            )

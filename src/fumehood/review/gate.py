@@ -174,4 +174,4 @@ def check_before_apply(kept: Kept, chosen: list[Change], options: Mapping[str, A
     if chosen or (commits and kept.run.changes == "pending"):
         diff = Diff(kept, chosen, commits=commits)
         same = as_flags(options.get("include", ()), options.get("skip", ()), commits)
-        Gate(diff, diff.owners_policy().review).require(same)
+        Gate(diff, diff.owners_rules()).require(same)

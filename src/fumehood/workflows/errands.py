@@ -11,7 +11,7 @@ from fumehood.gateway.job import Job
 from fumehood.policy.model import Policy
 from fumehood.record.home import write_whole
 from fumehood.record.log import Log
-from fumehood.review.diff import Diff
+from fumehood.review.diff import Diff, check_scripts
 from fumehood.review.report import Finding, SlowResults, Tested
 from fumehood.review.secrets import redacted
 from fumehood.sandbox.asynchronous import AsyncSandbox
@@ -95,6 +95,7 @@ async def run_tests(diff: Diff, policy: Policy, flags: Options, results: SlowRes
     if not (command := policy.review.test):
         results.unchecked.append(('The tests: set `test = "COMMAND"` under `[review]`, or pass `--test`', ""))
         return
+    check_scripts(policy)
     # The changes may hold what the run had read, so they are kept as close as the run was.
     job, start = flags.get("job") or Job(), diff.start
     job.state.private.update(diff.private)

@@ -21,7 +21,7 @@ from fumehood.policy.model import Policy
 from fumehood.policy.reviewing import GITHUB, REPOSITORY
 from fumehood.policy.services import Url
 from fumehood.record.masker import Masker
-from fumehood.review.diff import Diff
+from fumehood.review.diff import Diff, check_scripts
 from fumehood.text import one_line, some
 from fumehood.threads import offload
 from fumehood.workspace import gitfind
@@ -81,6 +81,7 @@ def address_of(policy: Policy, repository: str) -> str:
 
 async def token_of(policy: Policy, project: str) -> str:
     if name := policy.review.github.token:
+        check_scripts(policy)
         secrets = await offload(lambda: Secrets(policy, HostCommands(policy, project, []), Masker()))
         return await secrets.fill(f"{{{{{name}}}}}")
     token = (os.environ.get("GH_TOKEN") or os.environ.get("GITHUB_TOKEN") or "").strip()

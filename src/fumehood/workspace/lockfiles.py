@@ -128,19 +128,23 @@ def _npm(holder: dict[str, Any]) -> Iterator[Entry]:
 
 def _node_text(text: str) -> Iterator[Entry]:
     """pnpm's and Yarn's files both have a block for each package, which starts with name@something."""
+    seen = set()
     for block in re.split(r"""\n(?=[^\s#]|  ['"]?/?(?:@[\w.-]+/)?[\w.-]+@)""", text):
         sources = re.findall(
             r"""(?:\b(?:https?|git|ssh|file):|\bgit[+@]|\bgithub:)[^\s"',}]*[^\s"',}:]""",
             re.sub(r"(?m)^\s*(#|deprecated:).*", "", block),
         )
-        name = r"""['"]?/?((?:@[\w.-]+/)?[\w.-]+)@(?:npm:)?(\d[\w.+-]*)?"""
+        name = r"""['"]?/?(?:[@\w./-]+@npm:(?=@?[\w./-]+@))?((?:@[\w.-]+/)?[\w.-]+)@(?:npm:)?(\d[\w.+-]*)?"""
         head = re.search(rf"(?m)^  resolution: {name}", block) or re.match(rf" *{name}", block)
         stated = re.search(r"""(?m)^ +version:? ["']?(\d[\w.+-]*)""", block)
         hashes = re.findall(r"""\b(?:integrity|checksum):? ["']?([\w+/=-]+)""", block)
-        if head:
-            yield entry("node", head[1], stated[1] if stated else head[2], sources, hashes)
-        else:
+        if not head:
             yield from (entry("node", INDEX, sources=[source]) for source in sources)
+            continue
+        found = entry("node", head[1], stated[1] if stated else head[2], sources, hashes)
+        if sources or hashes or found.package not in seen:  # pnpm names each again, to list what it needs
+            seen.add(found.package)
+            yield found
 
 
 def _go(text: str) -> Iterator[Entry]:
