@@ -1,0 +1,1 @@
+"""Search, skills and inspection: the host's side. What reads the workspace runs inside the sandbox."""

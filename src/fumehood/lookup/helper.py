@@ -1,0 +1,14 @@
+"""What this package needs from a sandbox."""
+
+from typing import Protocol, TypeVar
+
+_T = TypeVar("_T")
+
+
+class Helper(Protocol):
+    """A program inside that answers questions. It starts when first asked, and again if it has gone."""
+
+    starts: int
+
+    async def ask(self, method: str, kind: type[_T], patience: float = ..., /, **arguments: object) -> _T:
+        """The answer is masked and has the form of `kind`. Nothing else about it is to be believed."""
