@@ -29,14 +29,18 @@ async def timed(client, name, arguments):
 async def main():
     arguments = ["-m", "fumehood", "mcp", "--no-workspace"]
     began = time.perf_counter()
-    async with Client(StdioServerParameters(command=sys.executable, args=arguments, env=dict(os.environ))) as client:
+    async with Client(
+        StdioServerParameters(command=sys.executable, args=arguments, env=dict(os.environ))
+    ) as client:
         tools = (await client.list_tools()).model_dump(by_alias=True, exclude_none=True)["tools"]
         print(f"start, to the list of tools: {(time.perf_counter() - began) * 1000:.0f} ms")
         print(f"{len(tools)} tools: {len(json.dumps(tools))} characters")
         first = await timed(client, "run_command", {"command": "seq 1000 > small; seq 2700000 > large"})
         print(f"first call, which starts the sandbox and makes the files: {first:.0f} ms")
         for title, (name, given, times) in CALLS.items():
-            print(f"{title}: {statistics.median([await timed(client, name, given) for _ in range(times)]):.1f} ms")
+            print(
+                f"{title}: {statistics.median([await timed(client, name, given) for _ in range(times)]):.1f} ms"
+            )
 
 
 asyncio.run(main())

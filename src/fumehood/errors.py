@@ -85,6 +85,10 @@ class ContextError(ModelError):
     """The prompt is longer than the model can read."""
 
 
+class LookupFailed(FumehoodError):
+    """The search index, its model or a language server could not run. The sandbox goes on."""
+
+
 class BrowserError(FumehoodError):
     """A page could not be opened or read."""
 

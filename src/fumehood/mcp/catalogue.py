@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from fumehood.errors import UsageError
 from fumehood.text import one_line
-from fumehood.workflows.tools import BROWSER, COMMANDS, FILES, STANDARD, Tool
+from fumehood.workflows.tools import BROWSER, COMMANDS, FILES, LOOKUP, STANDARD, Tool
 
 
 def offered(chosen: Sequence[str]) -> list[Tool]:
     """`chosen` names tools and groups, with commas or apart. None means all."""
-    groups = {"commands": COMMANDS, "files": FILES, "browser": BROWSER}
+    groups = {"commands": COMMANDS, "files": FILES, "lookup": LOOKUP, "browser": BROWSER}
     known = groups | {each.name: (each,) for each in STANDARD}
     names = [name.strip() for entry in chosen for name in entry.split(",")]
     if unknown := [name for name in names if name not in known]:

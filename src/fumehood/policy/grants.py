@@ -104,6 +104,10 @@ def _rest(policy: Policy) -> Iterator[str]:
     yield from policy.review.grants()
     for name, value in policy.env.items():
         yield f"set {name}={value}"
+    if model := policy.sections.search.model:
+        yield f"have the embedding model {model} run on this machine, for search"
+    for name, server in policy.sections.language_servers.items():
+        yield f"run `{shlex.join(server.command)}` inside, as the language server for {name}"
     for name, section, default in (("limits", policy.limits, Limits()), ("record", policy.record, Record())):
         usual = plain(default)
         for key, value in plain(section).items():

@@ -10,6 +10,7 @@ from fumehood.policy import addresses, hosts
 from fumehood.policy.base import Count, Misfit, Port, Section, Text, Tokens
 from fumehood.policy.browsing import BrowserRules
 from fumehood.policy.hosts import HostPattern
+from fumehood.policy.lookup import LanguageServer, Search, check_servers
 from fumehood.policy.presets import PresetName
 from fumehood.policy.reviewing import ReviewRules
 from fumehood.policy.services import Approvals, Flow, Secret, Service, ToolRules
@@ -171,8 +172,11 @@ class Sections(Section, frozen=True):
     flow: Flow = Flow()
     approvals: Approvals = Approvals()
     review: ReviewRules = ReviewRules()
+    search: Search = Search()
+    language_servers: dict[str, LanguageServer] = {}
 
     def __post_init__(self) -> None:
+        check_servers(self.language_servers)
         for name, value in self.env.items():
             try:
                 check_variable(name, value)

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import contextlib
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, Unpack
@@ -23,11 +24,14 @@ from fumehood.sandbox.options import Environment, Options
 from fumehood.sandbox.process import AsyncProcess, check_size, encode, to_argv
 from fumehood.sandbox.results import Applied, Changes, PythonResult, Result
 from fumehood.sandbox.session import Session
+from fumehood.sandbox.skills import AsyncSkills
 from fumehood.threads import offload
 from fumehood.wire import frames
 
 if TYPE_CHECKING:
+    from fumehood.lookup.results import Hit, Inspection, Mode
     from fumehood.sandbox.interpreter import Interpreter
+    from fumehood.sandbox.lookup import Lookup
 
 Command = str | Sequence[StrPath]
 _open: set["AsyncSandbox"] = set()
@@ -55,6 +59,7 @@ class AsyncSandbox(Bound):
         self.policy = self._settings.policy
         self.job = self._session.job
         self.files = AsyncFiles(self._session)
+        self.skills = AsyncSkills(self._session, self.files)
         self.browser = AsyncBrowser(self._session, self._settings.browsing, self.files)
         self.published: dict[int, int] = {}  # a port inside -> the host's
 
@@ -223,6 +228,32 @@ class AsyncSandbox(Bound):
         """Raise KeyboardInterrupt in the code that `python` is running."""
         if self._interpreter:
             await self._interpreter.interrupt()
+
+    @functools.cached_property
+    def _lookup(self) -> "Lookup":
+        from fumehood.sandbox.lookup import Lookup
+
+        return Lookup(self._session)
+
+    @on_loop
+    async def search(
+        self,
+        query: str,
+        *,
+        mode: "Mode | None" = None,
+        path: StrPath = "",
+        limit: int = 10,
+        timeout: float = 300,
+    ) -> "list[Hit]":
+        """The passages that fit best, as the files are now. Hybrid if the policy names a model, else keyword."""
+        return await self._lookup.search(query, mode, path, limit, timeout)
+
+    @on_loop
+    async def inspect(
+        self, path: StrPath, line: int | None = None, symbol: str | None = None, *, timeout: float = 120
+    ) -> "Inspection":
+        """The type, declaration and usages of a symbol on a line, and the file's diagnostics."""
+        return await self._lookup.inspect(path, line, symbol, timeout)
 
     @on_loop
     async def wait_for_port(self, port: int, timeout: float = 30) -> None:

@@ -12,6 +12,7 @@ from fumehood.sandbox.files import AsyncFiles, StrPath
 from fumehood.sandbox.options import Options
 from fumehood.sandbox.page import AsyncMouse, AsyncPage
 from fumehood.sandbox.process import AsyncOutput, AsyncProcess
+from fumehood.sandbox.skills import AsyncSkills
 
 
 class Output(Facade[AsyncOutput]):
@@ -51,6 +52,14 @@ class Files(Facade[AsyncFiles]):
     exists = blocking(AsyncFiles.exists)
     mkdir = blocking(AsyncFiles.mkdir)
     remove = blocking(AsyncFiles.remove)
+
+
+class Skills(Facade[AsyncSkills]):
+    list = blocking(AsyncSkills.list)
+    problems = blocking(AsyncSkills.problems)
+    load = blocking(AsyncSkills.load)
+    save = blocking(AsyncSkills.save)
+    remove = blocking(AsyncSkills.remove)
 
 
 class Mouse(Facade[AsyncMouse]):
@@ -129,6 +138,7 @@ class Sandbox(Facade[AsyncSandbox]):
         self.withheld = core.withheld
         self.published = core.published
         self.files = Files(core.files)
+        self.skills = Skills(core.skills)
         self.browser = Browser(core.browser)
 
     @property
@@ -145,6 +155,8 @@ class Sandbox(Facade[AsyncSandbox]):
     spawn = wrapping(AsyncSandbox.spawn, Process)
     python = blocking(AsyncSandbox.python)
     interrupt = blocking(AsyncSandbox.interrupt)
+    search = blocking(AsyncSandbox.search)
+    inspect = blocking(AsyncSandbox.inspect)
     wait_for_port = blocking(AsyncSandbox.wait_for_port)
     publish = blocking(AsyncSandbox.publish)
     changes = blocking(AsyncSandbox.changes)

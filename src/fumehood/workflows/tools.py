@@ -25,11 +25,13 @@ from fumehood.workflows.toolkit.browsing import (
 from fumehood.workflows.toolkit.commands import check_command, run_command, run_python
 from fumehood.workflows.toolkit.definition import Tool, Toolbox, report, tool
 from fumehood.workflows.toolkit.files import changes, edit_file, list_files, read_file, write_file
+from fumehood.workflows.toolkit.lookup import inspect_code, search, skill
 from fumehood.workflows.toolkit.output import CAP, Reply, labelled
 
 COMMANDS = (run_command, check_command, run_python)
 FILES = (read_file, write_file, edit_file, list_files, changes)
-CODING = (*COMMANDS, *FILES)
+LOOKUP = (search, inspect_code, skill)
+CODING = (*COMMANDS, *FILES, *LOOKUP)
 BROWSER = (read_page, browser_open, browser_observe, browser_act, browser_screenshot)
 STANDARD = (*CODING, *BROWSER)
 
@@ -39,6 +41,7 @@ __all__ = [
     "CODING",
     "COMMANDS",
     "FILES",
+    "LOOKUP",
     "STANDARD",
     "Reply",
     "Tool",
