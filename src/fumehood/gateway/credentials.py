@@ -9,7 +9,7 @@ from urllib.parse import quote, quote_plus, unquote_plus, urlencode
 import msgspec
 
 from fumehood.errors import SecretError
-from fumehood.gateway import client
+from fumehood.gateway import client, trades
 from fumehood.gateway.messages import Headers
 from fumehood.gateway.secrets import Secrets
 from fumehood.gateway.upstream import Unreachable, Upstream
@@ -41,9 +41,12 @@ class Credentials:
         self._upstream = upstream
         self._recorder = recorder
         self._tokens: dict[str, tuple[str, float]] = {}  # by service
+        self._traded: dict[str, str] = {}  # by service
         self._fetching = asyncio.Lock()
 
-    async def apply(self, service: Service, target: str, headers: Headers) -> tuple[str, Headers]:
+    async def apply(
+        self, service: Service, target: str, headers: Headers, *, trading: bool = False
+    ) -> tuple[str, Headers]:
         """The request's body is never touched: a placeholder in it stays a placeholder."""
         try:
             added = {name: await self.secrets.fill(value) for name, value in service.headers.items()}
@@ -54,6 +57,9 @@ class Credentials:
                 added["Authorization"] = f"Bearer {await self._token(service.url, service.oauth2)}"
         except SecretError as error:
             raise Unreachable(f"the request was not sent: {error}") from None
+        if service.url in self._traded and not trading:
+            added = {name: value for name, value in added.items() if name.lower() != "authorization"}
+            added["Authorization"] = f"Bearer {self._traded[service.url]}"
         strips = service.has_credentials
         ours = set(map(loose, (*added, *service.strip)))
         kept = [
@@ -71,6 +77,12 @@ class Credentials:
         parts = [await self.secrets.fill(template) for template in (user, password)]
         login = ":".join(map(quote_plus, parts) if form_encoded else parts)
         return f"Basic {base64.b64encode(login.encode()).decode()}"
+
+    def traded(self, service: Service, reply: bytearray) -> bytes:
+        """Keeps the token for the service's other operations. Returns the reply for the sandbox."""
+        assert service.trade
+        self._traded[service.url], harmless = trades.split(reply, service.trade.field, self._masker)
+        return harmless
 
     def rejected(self, service: Service) -> None:
         """The next request gets a new token. This one is not repeated."""

@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator
 
-from fumehood.gateway import messages, replies
+from fumehood.gateway import messages, replies, sockets
 from fumehood.gateway.bodies import Bodies
 from fumehood.gateway.credentials import Credentials
 from fumehood.gateway.judge import Judge, Passage, Refused
 from fumehood.gateway.messages import BadMessage, Head, Headers
 from fumehood.gateway.pump import pump
 from fumehood.gateway.streams import Connection
+from fumehood.gateway.tokens import Meter
 from fumehood.gateway.upstream import Unreachable, Upstream
 from fumehood.gateway.writes import Write
 from fumehood.policy.actions import Action
@@ -46,6 +48,8 @@ class Exchange:
         self._service = service
         self._filtered = service if service and replies.is_filtered(service) else None
         self._write = Write(judge, passage) if passage and passage.decision.writes else None
+        self._meter = Meter(judge, self._action) if passage and service and service.model_api else None
+        self._trading = service if service and service.trades_at(action.method, action.path) else None
 
     async def _outgoing(self, credentials: Credentials) -> tuple[str, Headers]:
         head, payload = self._head, self._action.payload
@@ -59,7 +63,7 @@ class Exchange:
         if self._filtered:
             headers = replies.readable(headers)
         if service := self._service:
-            target, headers = await credentials.apply(service, target, headers)
+            target, headers = await credentials.apply(service, target, headers, trading=bool(self._trading))
             if service.idempotency_key and self._write:
                 name = service.idempotency_key.encode()
                 key = self._write.idempotency_key(head.values.get(name.lower(), b"").decode("latin-1"))
@@ -82,7 +86,10 @@ class Exchange:
             await self._passage.sending(len(start) + len(body) + max(length, 0))
         if action.approved and client.ended:
             raise Unreachable("the request was not sent: its sender had left")
-        with self._write or contextlib.nullcontext():
+        if self._meter and action.has_body:
+            self._meter.begin(action)
+        metering = contextlib.closing(self._meter) if self._meter else contextlib.nullcontext()
+        with self._write or contextlib.nullcontext(), metering:
             self._server.write(start + body)
             # The body flows while we wait, because a server may answer early or ask for it with a 100.
             upload = asyncio.create_task(self._upload(length)) if length else None
@@ -140,27 +147,35 @@ class Exchange:
             self._write.answered(reply.status)
         if self._service and reply.status == 401:
             credentials.rejected(self._service)
+        if self._meter and reply.status >= 300:
+            self._meter.free()
         if reply.status != 101:
-            return await self._pass_reply(reply)
+            trading = self._trading if reply.status < 300 else None
+            return await self._pass_reply(
+                reply, functools.partial(credentials.traded, trading) if trading else None
+            )
         if not (self._head.wants_websocket and reply.wants_websocket):
             raise BadMessage("it switches to a protocol that was not asked for")
         self.answering = True
         self._client.write(_reply_head(reply, _UPGRADE))
-        if self._passage:
-            inbound = self._filtered and replies.socket_messages(
-                self._filtered, self._judge.job.masker, self._server
-            )
-            await pump(self._passage, self._client, self._server, inbound or None)
-        else:
-            await self._client.join(self._server)
+        await (self._pass_socket(self._passage) if self._passage else self._client.join(self._server))
         return False
+
+    async def _pass_socket(self, passage: Passage) -> None:
+        judge, client, server, meter = self._judge, self._client, self._server, self._meter
+        inbound = outbound = None
+        if self._filtered:
+            inbound = sockets.inbound(self._filtered, judge.job.masker, server, self._bodies, meter)
+        if meter:
+            outbound = sockets.model_calls(judge, passage, client, self._bodies, meter)
+        await pump(passage, client, server, inbound, outbound)
 
     async def _counted(self, body: AsyncIterator[bytes], passage: Passage) -> AsyncIterator[bytes]:
         async for data in body:
             passage.receiving(len(data))
             yield data
 
-    async def _pass_reply(self, reply: Head) -> bool:
+    async def _pass_reply(self, reply: Head, edit: replies.Edit | None) -> bool:
         request, passage = self._head, self._passage
         length = stated = reply.length(messages.UNTIL_CLOSE)
         bodiless = request.method == "HEAD" or reply.status in (204, 304)
@@ -170,8 +185,10 @@ class Exchange:
                 passage.replied(media_type(reply.values.get(b"content-type", b"").decode("latin-1")))
             if self._filtered:
                 body, length = await replies.filtered(
-                    self._filtered, self._judge.job.masker, reply, body, length, self._bodies
+                    self._filtered, self._judge.job.masker, reply, body, length, self._bodies, edit
                 )
+            if self._meter and self._action.has_body:
+                body = self._meter.reply(body)
             if length < 0:
                 body = self._counted(body, passage)
             else:

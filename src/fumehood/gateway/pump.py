@@ -10,9 +10,13 @@ from fumehood.gateway.upstream import Unreachable
 
 
 async def pump(
-    passage: Passage, client: Connection, server: Connection, inbound: AsyncIterator[bytes] | None = None
+    passage: Passage,
+    client: Connection,
+    server: Connection,
+    inbound: AsyncIterator[bytes] | None = None,
+    outbound: AsyncIterator[bytes] | None = None,
 ) -> None:
-    """`inbound` stands in for what the server sends, where that is filtered."""
+    """`inbound` and `outbound` stand in for what the server and the client send, where that is filtered."""
 
     async def carry(source: AsyncIterator[bytes], sink: Connection) -> None:
         try:
@@ -30,7 +34,7 @@ async def pump(
             (client if sink is server else server).close()
             sink.close()
 
-    outward = asyncio.create_task(carry(read_body(client, UNTIL_CLOSE), server))
+    outward = asyncio.create_task(carry(outbound or read_body(client, UNTIL_CLOSE), server))
     try:
         await carry(inbound or read_body(server, UNTIL_CLOSE), client)
         await outward

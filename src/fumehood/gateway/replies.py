@@ -1,9 +1,8 @@
 """What a service's reply goes through before the sandbox sees it."""
 
 import asyncio
-import struct
 import zlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -12,7 +11,6 @@ import msgspec
 from fumehood.gateway import messages
 from fumehood.gateway.bodies import Bodies
 from fumehood.gateway.messages import BadMessage, Head, Headers
-from fumehood.gateway.streams import Connection
 from fumehood.gateway.upstream import Unreachable
 from fumehood.policy.payload import is_json, media_type
 from fumehood.policy.services import Service
@@ -20,6 +18,7 @@ from fumehood.record.masker import PAUSE_SECONDS, Masker, Masking
 from fumehood.threads import offload
 
 Body = AsyncIterator[bytes]
+Edit = Callable[[bytearray], bytes]
 LARGEST_EDITED = 64 << 20
 _STEP = 256 << 10
 # A compressed reply cannot be searched, and ranges could fetch a secret or a field a byte at a time.
@@ -32,7 +31,7 @@ _encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
 def is_filtered(service: Service) -> bool:
-    return service.has_credentials or bool(service.drop_fields)
+    return service.has_credentials or service.model_api or bool(service.drop_fields or service.trade)
 
 
 def readable(headers: Headers) -> Headers:
@@ -49,9 +48,18 @@ def masked_head(masker: Masker, reply: Head) -> None:
 
 
 async def filtered(
-    service: Service, masker: Masker, reply: Head, body: Body, length: int, allowance: Bodies
+    service: Service,
+    masker: Masker,
+    reply: Head,
+    body: Body,
+    length: int,
+    allowance: Bodies,
+    edit: Edit | None,
 ) -> tuple[Body, int]:
-    """The body as the sandbox may have it, and its length. A mask is as long as what it covers."""
+    """The body as the sandbox may have it, and its length. A mask is as long as what it covers.
+
+    `edit` rewrites the whole body first.
+    """
     coding, changed = reply.values.get(b"content-encoding", b"identity").lower(), False
     if coding in (b"gzip", b"x-gzip", b"deflate"):
         body, length, changed = _inflated(body), messages.CHUNKED, True
@@ -60,8 +68,11 @@ async def filtered(
             "the reply was withheld: it is compressed in a way that cannot be searched for secrets"
         )
     kind = media_type(reply.values.get(b"content-type", b"").decode("latin-1"))
+    edits = [edit] if edit else []
     if service.drop_fields and (is_json(kind) or kind not in (service.content_types or ())):
-        edited = await _edited(body, service.drop_fields, reply.status, allowance)
+        edits.append(lambda whole: without(whole, service.drop_fields, reply.status))
+    for each in edits:
+        edited = await _edited(body, each, allowance)
         body, length, changed = messages.as_body(edited), len(edited), True
     if changed:
         reply.headers = [header for header in reply.headers if header[0].lower() not in _ABOUT_THE_BYTES]
@@ -107,7 +118,7 @@ async def _masked(body: Body, masking: Masking) -> Body:
             return
 
 
-async def _edited(body: Body, paths: Sequence[str], status: int, allowance: Bodies) -> bytes:
+async def _edited(body: Body, edit: Edit, allowance: Bodies) -> bytes:
     whole = bytearray()
     try:
         async for data in body:
@@ -117,12 +128,12 @@ async def _edited(body: Body, paths: Sequence[str], status: int, allowance: Bodi
                 raise Unreachable(
                     "the reply was withheld: over 64MiB is too large for drop_fields; ask for less at a time"
                 )
-        return await offload(_without, whole, paths, status)
+        return await offload(edit, whole)
     finally:
         allowance.held -= len(whole)
 
 
-def _without(data: bytearray, paths: Sequence[str], status: int) -> bytes:
+def without(data: bytes | bytearray, paths: Sequence[str], status: int) -> bytes:
     try:
         if not data:
             return b""
@@ -147,41 +158,3 @@ def _drop(value: Any, path: str, endings: tuple[str, ...]) -> None:
                 del value[key]
             elif isinstance(value[key], dict | list):
                 _drop(value[key], f"{path}.{key}", endings)
-
-
-async def _exactly(connection: Connection, size: int) -> bytes:
-    return b"".join([data async for data in messages.read_body(connection, size)])
-
-
-def _frame(first: int, payload: bytes) -> bytes:
-    size = len(payload)
-    length = (
-        bytes([size])
-        if size < 126
-        else struct.pack(">BH", 126, size)
-        if size < 65536
-        else struct.pack(">BQ", 127, size)
-    )
-    return bytes([first]) + length + payload
-
-
-async def socket_messages(service: Service, masker: Masker, server: Connection) -> Body:
-    """A WebSocket's frames. A message's fragments are joined, because a secret could straddle two."""
-    message, opcode = bytearray(), 0
-    while start := await server.read(1):
-        size = (await _exactly(server, 1))[0]
-        if size > 127:
-            raise BadMessage("a server's WebSocket frame is masked")
-        size = size if size < 126 else int.from_bytes(await _exactly(server, 2 if size == 126 else 8))
-        if start[0] & 0x70 or len(message) + size > LARGEST_EDITED:
-            raise BadMessage("a WebSocket message is compressed, or over 64MiB")
-        payload = await _exactly(server, size)
-        if start[0] & 8:  # a control frame, which can come between fragments
-            yield _frame(start[0], masker.data(payload, same_length=True))
-            continue
-        message += payload
-        opcode = start[0] & 15 or opcode
-        if start[0] & 0x80:
-            whole = _without(message, service.drop_fields, 101) if service.drop_fields else bytes(message)
-            yield _frame(0x80 | opcode, masker.data(whole, same_length=True))
-            message = bytearray()

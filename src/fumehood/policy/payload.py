@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
+from fumehood.policy.model_calls import provider_work
+
 _FORMS = ("", "application/x-www-form-urlencoded")
 _METHOD_FIELD = r"(?i)\s*[_.\[ ]method(\[.*)?"  # PHP reads several characters as an underscore
 _MOST_TOKENS = 15_000  # in all of a request's documents; parsing holds up the gateway
@@ -96,6 +98,13 @@ class Payload:
             return json.loads(self._text(), object_pairs_hook=_no_repeats, parse_constant=_refuse)
         except (ValueError, RecursionError):
             raise Ambiguous("its body is not valid JSON") from None
+
+    @functools.cached_property
+    def provider_work(self) -> frozenset[str]:
+        """Of a call to a model."""
+        if not isinstance(self.json, dict):
+            raise Ambiguous("its JSON is not an object")
+        return provider_work(self.json)
 
     def _body_names(self) -> list[str]:
         """The parameters that a framework would merge with the query's."""

@@ -6,10 +6,10 @@ from typing import Annotated, Literal, Self
 import msgspec
 
 from fumehood.policy import hosts
-from fumehood.policy.base import Count, Misfit, Section, Text
+from fumehood.policy.base import Count, Misfit, Section, Text, Tokens
 from fumehood.policy.conditions import Condition
 from fumehood.policy.hosts import HostPattern
-from fumehood.policy.operations import Operation
+from fumehood.policy.operations import Operation, readings
 from fumehood.policy.units import Duration, Size, Wait
 
 REFERENCE = r"\{\{\s*(\w+)\s*\}\}"
@@ -57,6 +57,7 @@ class Secret(Section, frozen=True):
     file: Text | None = None
     command: tuple[Text, ...] = ()
     given: bool = False  # by the program that starts the sandbox
+    json: Text | None = None  # the source holds JSON, and the secret is at this dotted path
     ttl: Duration | None = None
     revoke: tuple[Text, ...] = ()
     origins: tuple[Url, ...] = ()  # where the browser may type it
@@ -84,6 +85,13 @@ class OAuth2(Section, frozen=True):
     scope: str = ""
 
 
+class Trade(Section, frozen=True):
+    """The operation in which a client trades the key for a token, and the reply's field that holds it."""
+
+    operation: Operation
+    field: Text
+
+
 class Service(Section, frozen=True):
     url: Url
     headers: dict[str, str] = {}
@@ -103,6 +111,10 @@ class Service(Section, frozen=True):
     request_types: tuple[MediaType, ...] | None = None
     strip: tuple[Text, ...] = ()  # more headers and query fields that carry a client's own key
     drop_fields: tuple[Text, ...] = ()
+    trade: Trade | None = None
+    model_api: bool = False  # each body and WebSocket message is a call to a model
+    provider_may: tuple[Text, ...] = ()
+    max_tokens: Tokens | None = None
 
     def __post_init__(self) -> None:
         if self.url.target != "/":
@@ -116,6 +128,12 @@ class Service(Section, frozen=True):
             raise Misfit(
                 "headers", "basic, oauth2 and an Authorization header are three ways to one header; keep one"
             )
+        for key in ("provider_may", "max_tokens"):
+            if getattr(self, key) and not self.model_api:
+                raise Misfit(key, "this is for a model's API; add model_api = true")
+        listed = map(str, (*self.allow, *self.read, *self.sign_in, *self.ask))
+        if self.trade and (self.oauth2 or str(self.trade.operation) not in listed):
+            raise Misfit("trade", "list its operation in sign_in as well, and do not use it with oauth2")
         asked = {str(each) for each in self.ask if not each.has_terms}
         for each in (*self.allow, *self.read, *self.sign_in):
             if not each.has_terms and str(each) in asked:
@@ -139,7 +157,13 @@ class Service(Section, frozen=True):
 
     @property
     def reads_bodies(self) -> bool:
-        return any(each.has_terms for each in (*self.allow, *self.read, *self.sign_in, *self.ask))
+        listed = (*self.allow, *self.read, *self.sign_in, *self.ask)
+        return self.model_api or any(each.has_terms for each in listed)
+
+    def trades_at(self, method: str, path: str) -> bool:
+        """However the path is spelt, since its reply must not go in as it is."""
+        trade = self.trade
+        return bool(trade and any(trade.operation.may_match(method, each) for each in readings(path) or ()))
 
 
 class ToolRules(Section, frozen=True):

@@ -160,7 +160,8 @@ def operation(name: str, service: Service, state: State, action: Action) -> Deci
         return asking(
             Ask(rule, f"the service {name}: {reason}, and this request is more than that"), writes=True
         )
-    writes = action.upgrade or (key != "read" and not action.is_read)
+    unread = action.upgrade and not service.model_api  # a model's messages are each decided
+    writes = unread or (key != "read" and not action.is_read)
     return Decision("allow", rule, reason, writes=writes, signs_in=key == "sign_in")
 
 
