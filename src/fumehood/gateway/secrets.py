@@ -1,12 +1,16 @@
 """Holds a run's secrets, outside the sandbox."""
 
 import asyncio
+import functools
 import math
+import operator
 import os
 import re
 import time
 import warnings
 from collections.abc import Mapping
+
+import msgspec
 
 from fumehood.errors import SecretError
 from fumehood.gateway.commands import HostCommands
@@ -16,6 +20,17 @@ from fumehood.record.masker import SHORTEST, Masker
 from fumehood.threads import offload
 
 _LONGEST = 16 << 10
+_LONGEST_JSON = 1 << 20
+
+
+def json_at(text: str, path: str) -> str:
+    try:
+        value = functools.reduce(operator.getitem, path.split("."), msgspec.json.decode(text))
+    except (msgspec.DecodeError, KeyError, TypeError, RecursionError):
+        value = None
+    if not isinstance(value, str):
+        raise SecretError(f"its source is not JSON with text at {path}; check json, or sign in again")
+    return value
 
 
 class Secrets:
@@ -60,15 +75,16 @@ class Secrets:
             return self._commands.run(secret.command).decode()
         try:
             with open(path := self._policy.path(secret.file or ""), encoding="utf-8-sig") as file:
-                return file.read(_LONGEST + 1)
+                return file.read(_LONGEST_JSON if secret.json else _LONGEST + 1)
         except OSError as error:
             raise SecretError(f"{path} cannot be read: {error.strerror}") from None
 
     def _load(self, name: str) -> None:
         started = time.monotonic()
         try:
-            value = self._read(name)
-            value = value if self._policy.secrets[name].given else value.strip()
+            value, secret = self._read(name), self._policy.secrets[name]
+            value = json_at(value, secret.json) if secret.json else value
+            value = value if secret.given else value.strip()
             if len(value) < SHORTEST:
                 raise SecretError(f"it has under {SHORTEST} characters, too few to mask; use a longer one")
             if len(value) > _LONGEST or re.search(r"[\x00-\x1f\x7f]", value):

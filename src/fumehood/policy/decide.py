@@ -9,7 +9,7 @@ from fumehood.policy.actions import Action, Decision, Remedy, State
 from fumehood.policy.hosts import HostPattern
 from fumehood.policy.model import Policy
 from fumehood.policy.presets import AS_LOCKED
-from fumehood.policy.rules import browser, job, model, network, service, tool
+from fumehood.policy.rules import browser, job, model, model_api, network, service, tool
 from fumehood.policy.services import Service
 
 _STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
@@ -106,7 +106,8 @@ def _decide(policy: Policy, state: State, action: Action) -> Decision:
     if decision.verdict == "deny":
         return decision
     if refusal := (
-        job.over_budget("network", policy.network, state.spent.get(""), action)
+        (named and model_api.refusal(policy.network, *named, state, action))
+        or job.over_budget("network", policy.network, state.spent.get(""), action)
         or (
             named
             and job.over_budget(f"services.{named[0]}", named[1], state.spent.get(action.origin), action)

@@ -35,6 +35,8 @@ def _network(policy: Policy) -> Iterator[str]:
         yield f"dial {address} for {name}"
     for file in network.ca_files:
         yield f"trust the certificates in {os.path.realpath(policy.path(file))}"
+    if network.max_tokens:
+        yield f"spend up to {network.max_tokens:,} tokens of a model"
     if network.unlisted == "ask":
         yield "ask about hosts that are not listed"
 
@@ -61,6 +63,8 @@ def _services(policy: Policy) -> Iterator[str]:
             if operations:
                 listed = ", ".join(f"{each}{' (on conditions)' * each.has_terms}" for each in operations)
                 yield f"{verb} {service.url}: {listed}"
+        if service.provider_may:
+            yield f"have {service.url} use, beyond the gateway's sight: {', '.join(service.provider_may)}"
         if service.has_credentials and not service.is_private:
             yield f"send what {service.url} answers to any host that is allowed"
     for name, rules in policy.tools.items():

@@ -17,12 +17,26 @@ LARGEST_FILE = 1 << 20
 _T = TypeVar("_T")
 
 
-def _merge(base: Any, extra: Any) -> Any:
+def merge(base: Any, extra: Any) -> Any:
+    """Tables are joined, lists grow, and any other value is replaced."""
     if isinstance(base, Mapping) and isinstance(extra, Mapping):
-        return {**base, **{key: _merge(base.get(key), value) for key, value in extra.items()}}
+        return {**base, **{key: merge(base.get(key), value) for key, value in extra.items()}}
     if isinstance(base, list | tuple) and isinstance(extra, list | tuple):
         return [*base, *extra]
     return extra
+
+
+def read_file(path: str) -> str:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise PolicyError(f"cannot read {path}: {error.strerror}; `fumehood init` writes one") from None
+    except UnicodeDecodeError:
+        raise PolicyError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if len(text) > LARGEST_FILE:
+        raise PolicyError(f"{path} is over the limit of 1 MiB; use patterns such as *.example.com")
+    return text
 
 
 def convert(document: object, kind: type[_T], source: str, text: str = "") -> _T:
@@ -87,22 +101,13 @@ class Policy:
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a policy file. Naming it is trusting it."""
         path = os.fspath(path)
-        try:
-            with open(path, encoding="utf-8-sig") as file:
-                text = file.read(LARGEST_FILE + 1)
-        except OSError as error:
-            raise PolicyError(f"cannot read {path}: {error.strerror}; `fumehood init` writes one") from None
-        except UnicodeDecodeError:
-            raise PolicyError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-        if len(text) > LARGEST_FILE:
-            raise PolicyError(f"{path} is over the limit of 1 MiB; use patterns such as *.example.com")
-        return cls.parse(text, source=os.path.abspath(path), base=os.path.dirname(path))
+        return cls.parse(read_file(path), source=os.path.abspath(path), base=os.path.dirname(path))
 
     def widened(self, additions: Mapping[str, Any]) -> Self:
         """This policy with more entries in its lists and other values replaced, as flags do."""
         if not additions:
             return self
-        merged = _merge(self._document, additions)
+        merged = merge(self._document, additions)
         wider = type(self).__new__(type(self))._fill(merged, "the options", self.base)
         wider.source = self.source
         return wider
