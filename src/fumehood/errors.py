@@ -48,6 +48,8 @@ class WorkspaceError(FumehoodError):
 class ConflictError(WorkspaceError):
     """Applying would overwrite the owner's own edits. Nothing was changed."""
 
+    paths: tuple[str, ...] = ()
+
 
 class HeldError(WorkspaceError):
     """The review holds these changes until the owner accepts them. Nothing was changed or sent."""
