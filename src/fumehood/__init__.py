@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         MediaError,
         ModelError,
         PolicyError,
+        PoolFullError,
         PublishError,
         RecordError,
         RefusedError,
@@ -31,13 +32,17 @@ if TYPE_CHECKING:
     from fumehood.gateway.job import Job
     from fumehood.policy.model import Policy
     from fumehood.sandbox.asynchronous import AsyncSandbox
-    from fumehood.sandbox.blocking import Sandbox
+    from fumehood.sandbox.blocking import Pool, Sandbox
+    from fumehood.sandbox.erasure import erase_tenant
+    from fumehood.sandbox.pool import AsyncPool
     from fumehood.sandbox.results import Changes, PythonResult, Result
+    from fumehood.saved.snapshots import Snapshot
     from fumehood.workflows.review import AsyncReview, Review
 
 __all__ = [
     "Approval",
     "ApprovalError",
+    "AsyncPool",
     "AsyncReview",
     "AsyncSandbox",
     "BrowserError",
@@ -54,6 +59,8 @@ __all__ = [
     "ModelError",
     "Policy",
     "PolicyError",
+    "Pool",
+    "PoolFullError",
     "PublishError",
     "PythonResult",
     "RecordError",
@@ -63,17 +70,25 @@ __all__ = [
     "Sandbox",
     "SandboxError",
     "SecretError",
+    "Snapshot",
     "StaleError",
     "ToolError",
     "UsageError",
     "WaitTimeout",
     "WorkspaceError",
+    "erase_tenant",
 ]
 
 _MODULES = {"Policy": "policy.model", "Sandbox": "sandbox.blocking", "AsyncSandbox": "sandbox.asynchronous"}
 _MODULES |= {"Approval": "gateway.approvals", "Job": "gateway.job"}
 _MODULES |= dict.fromkeys(("Changes", "PythonResult", "Result"), "sandbox.results")
 _MODULES |= dict.fromkeys(("AsyncReview", "Review"), "workflows.review")
+_MODULES |= {
+    "Pool": "sandbox.blocking",
+    "AsyncPool": "sandbox.pool",
+    "Snapshot": "saved.snapshots",
+    "erase_tenant": "sandbox.erasure",
+}
 
 if not TYPE_CHECKING:
 

@@ -33,6 +33,10 @@ class WaitTimeout(FumehoodError, TimeoutError):
     """What was waited for did not happen in time. The sandbox goes on."""
 
 
+class PoolFullError(WaitTimeout):
+    """No sandbox of a pool became free in time."""
+
+
 class FileError(FumehoodError, OSError):
     """A file operation inside the sandbox failed; `errno` says how."""
 

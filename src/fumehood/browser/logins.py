@@ -17,6 +17,7 @@ from fumehood.policy.services import Url
 from fumehood.policy.units import Duration
 from fumehood.record.home import write_whole
 from fumehood.record.recorder import Recorder
+from fumehood.record.tenants import check_name
 from fumehood.text import one_line, some
 from fumehood.threads import offload
 
@@ -48,15 +49,6 @@ class Login(_Versioned, frozen=True):
     @property
     def has_expired(self) -> bool:
         return self.expires <= time.time()
-
-
-def check_name(name: str, what: str) -> str:
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}", name):
-        raise UsageError(
-            f"{one_line(repr(name), 80)} cannot name a {what}; "
-            "use up to 64 letters, digits and . _ @ -, starting with a letter or a digit"
-        )
-    return name
 
 
 def check_origins(given: Sequence[str]) -> list[str]:

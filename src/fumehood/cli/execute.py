@@ -15,7 +15,7 @@ import click
 
 from fumehood.cli import summary, terminal
 from fumehood.cli.app import COULD_NOT_RUN
-from fumehood.cli.flags import chosen_policy, project_folder, sandbox_flags
+from fumehood.cli.flags import chosen_policy, project_folder, project_for, sandbox_flags
 from fumehood.cli.output import say
 from fumehood.cli.prompt import Console, point_elsewhere
 from fumehood.errors import FumehoodError, UsageError
@@ -50,7 +50,13 @@ def exec_command(
     if interactive and not (flags["timeout"] or chosen.limits.timeout):
         flags["timeout"] = "none"
     argv = list(command or ["bash"])
-    with Sandbox(chosen, None if no_workspace else folder, title=shlex.join(argv), **flags) as box:
+    with Sandbox(
+        chosen,
+        None if no_workspace else project_for(workspace, flags),
+        progress=say,
+        title=shlex.join(argv),
+        **flags,
+    ) as box:
         if console:
             console.pending = box.approvals
         for line in summary.withheld(box.withheld):

@@ -1,7 +1,7 @@
 """The flags that every command which starts a sandbox shares."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import click
@@ -36,6 +36,11 @@ _SANDBOX_FLAGS = (
     click.option("--timeout", metavar="SECONDS", help="The time limit; also 10m, 2h or none."),
     click.option("--dry-run", is_flag=True, help="Record each write to the outside, and send none."),
     click.option("--supervised", is_flag=True, help="Ask before each write to the outside."),
+    click.option("--template", metavar="NAME", help="Start from a stored template."),
+    click.option("--snapshot", metavar="ID", help="Start from a snapshot."),
+    click.option("--named-workspace", metavar="NAME", help="Work in a folder that outlives the run."),
+    click.option("--resume", metavar="RUN", help="Go on from a run's files, dependencies and HOME."),
+    click.option("--tenant", metavar="NAME", help="Whose run, logins, snapshots and workspaces these are."),
     click.option("--isolation", metavar="TIER", help="The wall. This version has: process."),
 )
 
@@ -57,6 +62,14 @@ def project_folder(workspace: str | None) -> str:
         return os.path.abspath(workspace or ".")
     except FileNotFoundError:
         raise UsageError("the current folder no longer exists; go to one that does") from None
+
+
+def project_for(workspace: str | None, flags: Mapping[str, Any]) -> str | None:
+    """A snapshot, a named workspace or a run brings its own files; then the current folder is not the project."""
+    has_own = (
+        flags.get("snapshot") or flags.get("named_workspace") or flags.get("resume") not in (None, "last")
+    )
+    return None if has_own and workspace is None else project_folder(workspace)
 
 
 def chosen_policy(file: str | None, folder: str) -> Policy:

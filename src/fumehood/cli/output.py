@@ -1,6 +1,7 @@
 """How the command line speaks. Its own messages go to standard error, and nothing in them can drive a terminal."""
 
 import contextlib
+import time
 from collections.abc import Iterable, Sequence
 
 import click
@@ -23,6 +24,10 @@ def show_json(value: object) -> None:
     import msgspec
 
     click.echo(json.dumps(msgspec.to_builtins(value, enc_hook=str), indent=2))
+
+
+def when(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
 
 
 def table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

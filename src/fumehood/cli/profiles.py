@@ -1,7 +1,6 @@
 """`fumehood profile`: saved logins."""
 
 import sys
-import time
 from pathlib import Path
 
 import click
@@ -12,17 +11,14 @@ from fumehood.browser.authority import action_at
 from fumehood.browser.site_data import SiteData
 from fumehood.browser.tab import check_url
 from fumehood.cli.flags import chosen_policy, project_folder
-from fumehood.cli.output import say, show_json, table
+from fumehood.cli.output import say, show_json, table, when
 from fumehood.errors import FumehoodError, UsageError
 from fumehood.policy.services import Url
 from fumehood.record.home import state_home
+from fumehood.record.tenants import check_name
 from fumehood.text import one_line, some
 
 _tenant_flag = click.option("--tenant", metavar="NAME", default="default", help="Whose login it is.")
-
-
-def _when(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
 
 
 def _storage_state(file: Path) -> SiteData:
@@ -90,8 +86,8 @@ def save_profile(
     if file and (via or policy):
         raise UsageError("--via and --policy are for signing in with --url; drop them")
     # Before the owner has spent a one-time code on it.
-    logins.check_name(name, "login")
-    logins.check_name(tenant, "tenant")
+    check_name(name, "login")
+    check_name(tenant, "tenant")
     logins.check_lifetime(expires)
     home, origins = state_home(), logins.check_origins(origin)
     if url is not None:
@@ -99,7 +95,7 @@ def save_profile(
     elif file and (dropped := logins.save(home, tenant, name, origins, expires, _storage_state(file))):
         say(f"dropped the entries for {some(dropped)}, which the login does not cover")
     login = logins.read(home, tenant, name)
-    say(f"saved {login.owner} for {some(origins)}, until {_when(login.expires)}")
+    say(f"saved {login.owner} for {some(origins)}, until {when(login.expires)}")
 
 
 @profile_command.command("list")
@@ -126,7 +122,7 @@ def list_profiles(tenant: str | None, as_json: bool) -> None:
             (
                 each.name,
                 each.tenant,
-                "expired" if each.has_expired else _when(each.expires),
+                "expired" if each.has_expired else when(each.expires),
                 some(each.origins),
             )
             for each in found

@@ -3,7 +3,6 @@
 import io
 import shlex
 import sys
-import time
 from pathlib import Path
 
 import click
@@ -11,7 +10,7 @@ import msgspec
 
 from fumehood.cli import summary
 from fumehood.cli.app import NO
-from fumehood.cli.output import say, show, show_json, table
+from fumehood.cli.output import say, show, show_json, table, when
 from fumehood.errors import RecordError, UsageError
 from fumehood.record.refusals import refusals_of
 from fumehood.record.store import Run
@@ -22,10 +21,6 @@ from fumehood.workspace.kept import Kept
 _json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _run_argument = click.argument("run", default="last")
 _MOST_COMMANDS = 20
-
-
-def _when(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
 
 
 def _outcome(run: Run) -> str:
@@ -43,9 +38,10 @@ def runs_command() -> None:
 
 @runs_command.command("list")
 @_json_flag
-def list_runs(as_json: bool) -> None:
+@click.option("--tenant", metavar="NAME", help="This tenant's alone.")
+def list_runs(as_json: bool, tenant: str | None) -> None:
     """List runs, newest first."""
-    runs = open_store().runs()
+    runs = open_store().runs(tenant)
     if as_json:
         return show_json([_public(run) for run in runs])
     if not runs:
@@ -55,7 +51,7 @@ def list_runs(as_json: bool) -> None:
         (
             (
                 run.id,
-                _when(run.started),
+                when(run.started),
                 _outcome(run),
                 "" if run.changes == "none" else f"{run.changed_files} {run.changes}",
                 Path(run.project or "").name,
@@ -80,7 +76,7 @@ def show_run(run: str, as_json: bool) -> None:
         return show_json(
             _public(found) | given | {"commands": commands, "refusals": refusals_of(store, found)}
         )
-    show(f"run      {found.id}\nstarted  {_when(found.started)}\nstatus   {_outcome(found)}")
+    show(f"run      {found.id}\nstarted  {when(found.started)}\nstatus   {_outcome(found)}")
     show(f"project  {one_line(found.project or 'none')}")
     for name, how in start.get("enforcement", {}).items():
         if value := start["limits"][name]:
@@ -153,11 +149,21 @@ def export(run: str, output: str | None) -> None:
 
 
 @runs_command.command("rm")
-@click.argument("runs", nargs=-1, required=True, metavar="RUN...")
+@click.argument("runs", nargs=-1, metavar="[RUN]...")
+@click.option(
+    "--tenant", metavar="NAME", help="Erase all that is stored of this tenant, in place of some runs."
+)
 @click.option("--force", is_flag=True, help="Also if its changes were neither applied nor discarded.")
-def remove(runs: tuple[str, ...], force: bool) -> None:
+def remove(runs: tuple[str, ...], tenant: str | None, force: bool) -> None:
     """Remove runs from the record."""
+    if bool(runs) == (tenant is not None):
+        raise UsageError("name the runs to remove, or one --tenant")
     store = open_store()
+    if tenant is not None:
+        from fumehood.sandbox.erasure import erase
+
+        erased = erase(store, tenant, force=force)
+        return say(f"erased {', '.join(count(number, noun) for noun, number in erased.items())} of {tenant}")
     found = [store.find(name) for name in runs]
     for run in found:
         if run.ended is None:
@@ -166,4 +172,4 @@ def remove(runs: tuple[str, ...], force: bool) -> None:
             raise UsageError(f"run {run.id} has changes waiting; apply or discard them, or use --force")
     for run in found:
         store.remove(run)
-    say(f"removed {count(len(found), 'run')}")
+    return say(f"removed {count(len(found), 'run')}")

@@ -11,12 +11,19 @@ _LEAST_SECONDS = 0.02
 class Clock:
     def __init__(self) -> None:
         self._lost = 0.0
+        self._is_held = False
         self._paused_at: float | None = None
 
     def now(self) -> float:
         return (self._paused_at or time.monotonic()) - self._lost
 
+    def hold(self, held: bool) -> None:
+        """For a sandbox that waits in a pool."""
+        self._is_held = held
+        self.pause(held)
+
     def pause(self, paused: bool) -> None:
+        paused = paused or self._is_held
         if paused and self._paused_at is None:
             self._paused_at = time.monotonic()
         elif not paused and self._paused_at is not None:

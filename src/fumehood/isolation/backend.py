@@ -11,6 +11,7 @@ from fumehood.policy.actions import Compartment
 USER = "agent"
 HOME = "/home/agent"
 WORKSPACE = "/workspace"  # the workspace itself if there is no project, else a link to it
+PERSIST = "/persist"  # a named workspace, beside a project
 OWN_FILES = "/run/fumehood"  # the guest's code and the gateway's certificate
 Enforcement = Literal["enforced", "watched", "none"]
 
@@ -19,9 +20,9 @@ Enforcement = Literal["enforced", "watched", "none"]
 class Volume:
     """A host path that the code compartment sees.
 
-    own:    a folder under disk/ in the scratch folder; writable unless `read_only`
+    own:    a folder under disk/ in the scratch folder, or a named workspace; writable unless `read_only`
     shared: a host path itself; writable unless `read_only`
-    layer:  a host folder that looks writable, while writes stay with the sandbox
+    layer:  a host folder that looks writable, while writes stay with the sandbox; at "/", the system
     hidden: covers a path within another volume with an empty file or folder, as `source` is one
     """
 
@@ -52,6 +53,12 @@ class BootSpec:
     resources: Resources
     workspace: str = WORKSPACE
     volumes: tuple[Volume, ...] = ()
+    as_root: bool = False  # commands believe that they are root, to install into a system of their own
+
+    @property
+    def system(self) -> Volume | None:
+        """What takes the place of the host's."""
+        return next((each for each in self.volumes if each.target == "/"), None)
 
 
 @dataclass
@@ -72,7 +79,7 @@ class Machine(ABC):
     volumes: tuple[Volume, ...]  # all that the code compartment sees of the host, for the record
     home_files: dict[str, bytes]  # what HOME must start with for the toolchains to work
     shell: str
-    python: str  # the supervisor's interpreter, for a sandbox that has no other
+    python: list[str]  # the supervisor's interpreter, for a sandbox that has no other
     direct_access: bool  # whether `own` volumes can be read from the host while the sandbox runs
 
     @abstractmethod
@@ -93,6 +100,10 @@ class Machine(ABC):
     @abstractmethod
     async def why_ended(self, compartment: Compartment, *, answered: bool) -> str:
         """The cause and the remedy, once a control stream has broken, before its first answer or after."""
+
+    async def attach(self, layer: Volume) -> bool:
+        """Mount a layer on a folder of the running code compartment. False if this tier cannot."""
+        return False
 
     @abstractmethod
     def browser_command(self) -> list[str]:

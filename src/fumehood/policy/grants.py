@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from fumehood.policy.base import plain
 from fumehood.policy.model import Policy
-from fumehood.policy.sections import Limits, Record
+from fumehood.policy.sections import Limits, Network, Record
 from fumehood.text import one_line
 
 
@@ -14,12 +14,17 @@ def grants(policy: Policy) -> list[str]:
     """Everything that goes beyond the default policy. Nothing is cut, so nothing can hide in a long list."""
     return [
         one_line(line, len(line))
-        for line in (*_network(policy), *_services(policy), *_files(policy), *_rest(policy))
+        for line in (
+            *_network(policy, policy.network),
+            *_services(policy),
+            *_files(policy),
+            *_template(policy),
+            *_rest(policy),
+        )
     ]
 
 
-def _network(policy: Policy) -> Iterator[str]:
-    network = policy.network
+def _network(policy: Policy, network: Network) -> Iterator[str]:
     for verb, entries in (
         ("read from", network.allow),
         ("read from and write to", network.write),
@@ -99,9 +104,26 @@ def _files(policy: Policy) -> Iterator[str]:
         yield f"see the names in {file}" + f", and the values of {', '.join(names)}" * bool(names)
     if workspace.private is False:
         yield "send the project's content to any host that is allowed"
+    for key in ("named_size", "named_keep"):
+        if value := getattr(workspace, key):
+            yield f"set workspace.{key} to {value}"
     for mount in workspace.mounts:
         source = os.path.realpath(policy.path(mount.source))
         yield f"{'read and write' if mount.writable else 'read'} {source}, at {mount.target}"
+
+
+def _template(policy: Policy) -> Iterator[str]:
+    if not (template := policy.template):
+        return
+    if template.name:
+        yield f"store its template as {template.name}"
+    if template.base != "host":
+        yield f"read {os.path.realpath(policy.path(template.base))}, as its system"
+    for command in (*template.root_setup, *template.setup):
+        yield f"be set up with `{command}`, run inside"
+    yield from (f"while it is set up, {line}" for line in _network(policy, template.network))
+    for name, service in template.services.items():
+        yield f"start {name} with `{service.command}`, run inside"
 
 
 def _rest(policy: Policy) -> Iterator[str]:

@@ -65,6 +65,7 @@ class Policy:
         self.limits = self.sections.limits
         self.network = self.sections.network
         self.record = self.sections.record
+        self.template = self.sections.template
         self.secrets = self.sections.secrets
         self.services = self.sections.services
         self.tools = self.sections.tools
@@ -115,6 +116,18 @@ class Policy:
     def only(self, *sections: str) -> Self:
         rest = {name: value for name, value in self._document.items() if name in sections}
         return type(self).__new__(type(self))._fill(rest, self.source, self.base)
+
+    def for_setup(self) -> Self:
+        """What the template's set-up runs under: its own rules, with this one's way to a host, and no secret."""
+        inherited = {
+            section: {key: value for key, value in self._document.get(section, {}).items() if key in keys}
+            for section, keys in (
+                ("network", ("deny", "internal", "resolve", "ca_files")),
+                ("workspace", ("private",)),
+            )
+        }
+        own = {"network": self._document["template"].get("network", {})}
+        return self.only("isolation", "limits", "record", "flow").widened(merge(inherited, own))
 
     def service_at(self, host: str, port: int) -> tuple[str, Service] | None:
         return next((item for item in self.services.items() if item[1].url.governs(host, port)), None)

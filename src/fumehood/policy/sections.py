@@ -39,6 +39,8 @@ class Workspace(Section, frozen=True):
     env_files: dict[Text, tuple[Text, ...]] = {}
     mounts: tuple[Mount, ...] = ()
     private: bool | None = None
+    named_size: Size | None = None  # None: as the named workspace has it
+    named_keep: Duration | None = None
 
 
 class CommandLimits(Section, frozen=True):
@@ -140,10 +142,41 @@ class Network(Section, frozen=True):
         return None
 
 
+class TemplateService(Section, frozen=True):
+    command: Text
+    port: Port | None = None
+    ready: Text | None = None
+    timeout: Duration = Duration(60)
+
+    def __post_init__(self) -> None:
+        if self.port is None and self.ready is None:
+            raise ValueError('a service needs a readiness check; add port = 8000, or ready = "COMMAND"')
+
+
+class Template(Section, frozen=True):
+    name: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}\Z")] | None = None
+    base: Text = "host"
+    inputs: tuple[Text, ...] = ()
+    root_setup: tuple[Text, ...] = ()
+    setup: tuple[Text, ...] = ()
+    network: Network = Network()
+    env: dict[str, str] = {}
+    path: tuple[Text, ...] = ()
+    services: dict[str, TemplateService] = {}
+
+    def __post_init__(self) -> None:
+        if self.root_setup and self.base == "host":
+            raise Misfit(
+                "root_setup", "the host's system is read-only inside; name an archive as base, or use setup"
+            )
+        _check_variables(self.env)
+
+
 class Keep(Section, frozen=True):
     runs: Count = 200
     age: Duration | None = None
     size: Size = Size(5 << 30)
+    resumable: Annotated[int, msgspec.Meta(ge=0)] = 10
 
 
 class Record(Section, frozen=True):
@@ -158,6 +191,14 @@ def check_variable(name: object, value: object) -> None:
         raise ValueError(f"the value of {name} must be text with no NUL in it")
 
 
+def _check_variables(variables: dict[str, str]) -> None:
+    for name, value in variables.items():
+        try:
+            check_variable(name, value)
+        except ValueError as error:
+            raise Misfit("env", str(error)) from None
+
+
 class Sections(Section, frozen=True):
     isolation: Literal["process", "gvisor", "vm"] = "process"
     env: dict[str, str] = {}
@@ -165,6 +206,7 @@ class Sections(Section, frozen=True):
     limits: Limits = Limits()
     network: Network = Network()
     record: Record = Record()
+    template: Template | None = None
     secrets: dict[str, Secret] = {}
     services: dict[str, Service] = {}
     tools: dict[str, ToolRules] = {}
@@ -177,11 +219,7 @@ class Sections(Section, frozen=True):
 
     def __post_init__(self) -> None:
         check_servers(self.language_servers)
-        for name, value in self.env.items():
-            try:
-                check_variable(name, value)
-            except ValueError as error:
-                raise Misfit("env", str(error)) from None
+        _check_variables(self.env)
         for section in ("secrets", "services", "tools"):
             for name in getattr(self, section):
                 if not re.fullmatch(

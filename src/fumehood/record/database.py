@@ -20,6 +20,7 @@ _MIGRATIONS = (
         ended REAL,
         status TEXT NOT NULL DEFAULT 'running',
         title TEXT NOT NULL,
+        tenant TEXT NOT NULL,
         project BLOB,
         exit_code INTEGER,
         changes TEXT NOT NULL DEFAULT 'none',
@@ -44,7 +45,9 @@ def _connect(path: Path) -> sqlite3.Connection:
     connection = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
     connection.row_factory = sqlite3.Row
     # A commit survives the process's death at once, and a power cut after `sync`.
-    connection.executescript("PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 4194304")
+    connection.executescript(
+        "PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON; PRAGMA journal_size_limit = 4194304"
+    )
     if _format(connection, path) < FORMAT:
         with Lock(path.parent):
             connection.executescript("PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL")
@@ -93,6 +96,11 @@ class Database:
         with self.reading() as connection, connection:
             connection.execute("BEGIN IMMEDIATE")
             yield connection
+
+    def forget_removed(self) -> None:
+        """Leave no removed row readable in the journal."""
+        with self.reading() as connection:
+            connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def sync(self) -> None:
         """Put every commit on the disk itself. It holds no lock, so others can write meanwhile."""

@@ -67,6 +67,37 @@ def remove_tree(path: Path) -> None:
             subprocess.run([*command, "--", path], env={"PATH": os.defpath}, capture_output=True, check=False)
 
 
+def discard_folder(path: Path) -> None:
+    """Remove a stored thing so that it is whole or absent. After a kill, the next start clears the rest."""
+    (live := state_home() / "live").mkdir(exist_ok=True)
+    remove_tree(path.rename(live / os.urandom(6).hex()))
+
+
+def real_folder(top: Path, path: str, owner: int | None) -> Path:
+    """Make the way to a folder in a tree that a sandbox once wrote, and none is writing. A link on it goes."""
+    for name in filter(None, path.split("/")):
+        os.chmod(top, os.stat(top).st_mode | 0o700)
+        top = top / name
+        if top.is_symlink() or not top.is_dir():
+            top.unlink(missing_ok=True)
+            top.mkdir()
+            top.chmod(0o755)
+            os.chown(top, owner or -1, owner or -1)
+    return top
+
+
+def real_file(top: Path, path: str, content: bytes, owner: int | None) -> Path:
+    """Like `real_folder`, for a file, which replaces whatever has its name."""
+    folder, _, name = path.rpartition("/")
+    file = real_folder(top, folder, owner) / name
+    os.chmod(file.parent, file.parent.stat().st_mode | 0o700)
+    remove_tree(file) if file.is_dir() and not file.is_symlink() else file.unlink(missing_ok=True)
+    file.write_bytes(content)
+    file.chmod(0o644)
+    os.chown(file, owner or -1, owner or -1)
+    return file
+
+
 def tree_size(path: Path) -> int:
     """For folders that fumehood wrote itself."""
     files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)

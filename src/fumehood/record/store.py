@@ -14,11 +14,14 @@ from fumehood.policy.sections import Keep
 from fumehood.record import chain
 from fumehood.record.database import Database
 from fumehood.record.home import remove_tree, state_home
+from fumehood.record.tenants import OWNER
 from fumehood.text import one_line
 
-Status = Literal["running", "finished", "failed", "timeout", "limit", "stopped", "killed"]
+# A pool's sandbox is "warm" until it is handed out, and no listing shows it.
+Status = Literal["warm", "running", "finished", "failed", "timeout", "limit", "stopped", "killed"]
 ChangeState = Literal["none", "pending", "applied", "discarded"]
 _PAGE = 1000
+_SHOWN = "status != 'warm' ORDER BY started DESC"
 
 
 class Run(msgspec.Struct, frozen=True):
@@ -28,6 +31,7 @@ class Run(msgspec.Struct, frozen=True):
     ended: float | None
     status: Status
     title: str
+    tenant: str
     project: str | None
     exit_code: int | None
     changes: ChangeState
@@ -49,28 +53,36 @@ class Store:
     def artifacts(self, run: str) -> Path:
         return self.home / "runs" / run
 
-    def create(self, run: str, title: str, project: str | None) -> Run:
-        values = (run, time.time(), one_line(title), project and os.fsencode(project), run)
+    def create(
+        self, run: str, title: str, project: str | None, tenant: str = OWNER, status: Status = "running"
+    ) -> Run:
+        values = (run, time.time(), one_line(title), project and os.fsencode(project), run, tenant, status)
         with self.database.writing() as db:
-            db.execute("INSERT INTO runs (id, started, title, project, head) VALUES (?, ?, ?, ?, ?)", values)
+            db.execute(
+                "INSERT INTO runs (id, started, title, project, head, tenant, status) VALUES (?, ?, ?, ?, ?, ?, ?)",
+                values,
+            )
         return self._select("WHERE id = ?", run)[0]
 
     def _select(self, clause: str, *values: object) -> list[Run]:
         with self.database.reading() as db:
             return [_run(row) for row in db.execute(f"SELECT * FROM runs {clause}", values)]
 
-    def runs(self) -> list[Run]:
+    def runs(self, tenant: str | None = None) -> list[Run]:
         """Newest first."""
-        return self._select("ORDER BY number DESC")
+        return self._select(f"WHERE coalesce(?, tenant) = tenant AND {_SHOWN}", tenant)
 
     def get(self, run: str) -> Run | None:
         return next(iter(self._select("WHERE id = ?", run)), None)
+
+    def is_warm(self, run: Run) -> bool:
+        return run.status == "warm" and bool(self._select("WHERE id = ? AND status = 'warm'", run.id))
 
     def find(self, name: str) -> Run:
         """By id, unique prefix, or "last"."""
         name = one_line(name)
         if name == "last":
-            found = self._select("ORDER BY number DESC LIMIT 1")
+            found = self._select(f"WHERE {_SHOWN} LIMIT 1")
         else:
             found = self._select("WHERE substr(id, 1, ?) = ? LIMIT 2", len(name), name) if name else []
         if len(found) == 1:
@@ -123,6 +135,7 @@ class Store:
         oldest = time.time() - keep.age if keep.age else 0
         newer = "OVER (ORDER BY ended IS NULL DESC, ended DESC)"
         ranked = f"SELECT number, row_number() {newer} AS place, sum(size) {newer} AS total FROM runs"
+        ranked += " WHERE status != 'warm'"
         clause = f"""WHERE ended IS NOT NULL AND changes != 'pending' AND number IN (
             SELECT number FROM ({ranked}) AS ranked
             WHERE place > ? OR total > ? UNION SELECT number FROM runs WHERE ended < ?) AND id != ?"""

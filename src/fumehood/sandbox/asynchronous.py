@@ -25,6 +25,8 @@ from fumehood.sandbox.process import AsyncProcess, check_size, encode, to_argv
 from fumehood.sandbox.results import Applied, Changes, PythonResult, Result
 from fumehood.sandbox.session import Session
 from fumehood.sandbox.skills import AsyncSkills
+from fumehood.saved import snapshots
+from fumehood.saved.snapshots import Snapshot, Stored
 from fumehood.threads import offload
 from fumehood.wire import frames
 
@@ -267,6 +269,29 @@ class AsyncSandbox(Bound):
         inside, outside = options.port(port), host_port and options.port(host_port)
         self.published[inside] = await ports.publish(self._session, inside, outside)
         return self.published[inside]
+
+    def _stored(self, snapshot: Snapshot | str) -> Stored:
+        self._session.check()
+        assert self._session.run
+        return snapshots.find(self._session.run.store.home, snapshot, self._session.tenant)
+
+    @on_loop
+    async def snapshot(self, folder: StrPath | None = None) -> Snapshot:
+        """Store the files as they are now: all of them, or one folder's. Processes pause meanwhile."""
+        self._session.check()
+        return (await self._session.snapshots.take(None if folder is None else os.fspath(folder))).public
+
+    @on_loop
+    async def rollback(self, snapshot: Snapshot | str) -> None:
+        """Put the files back. Unless the snapshot is of one folder, every process ends, and services start again."""
+        stored = self._stored(snapshot)
+        await self._session.snapshots.roll_back(stored)
+
+    @on_loop
+    async def mount(self, snapshot: Snapshot | str, path: StrPath | None = None) -> None:
+        """Give a folder the content of a folder's snapshot, in place of its own. By default, the same folder."""
+        stored = self._stored(snapshot)
+        await self._session.snapshots.mount(stored, None if path is None else os.fspath(path))
 
     @on_loop
     async def changes(self) -> Changes:

@@ -1,19 +1,23 @@
 """What a booted sandbox is given before its first command."""
 
 import os
+import re
 from pathlib import Path
 
 from fumehood.gateway.boundary import Boundary
 from fumehood.gateway.job import Job
-from fumehood.isolation.backend import OWN_FILES, Machine
+from fumehood.isolation.backend import HOME, OWN_FILES, WORKSPACE, Machine
 from fumehood.isolation.egress import PROXY_ENVIRONMENT
 from fumehood.policy.base import plain
 from fumehood.policy.model import Policy
 from fumehood.policy.packages import Locked
 from fumehood.policy.units import Duration, Size
+from fumehood.record.home import real_file
 from fumehood.record.recorder import Recorder
 from fumehood.sandbox.options import Settings
 from fumehood.sandbox.watchdog import resources_for
+from fumehood.saved.snapshots import Launch
+from fumehood.saved.start import Start
 from fumehood.threads import offload
 from fumehood.workspace.copy import Workspace
 
@@ -27,23 +31,23 @@ def furnish(home: Path, machine: Machine, workspace: Workspace, boundary: Bounda
     if workspace.survey and workspace.survey.git_identity:
         files[".gitconfig"] = workspace.survey.git_identity
     for name, content in files.items():
-        (home / name).parent.mkdir(parents=True, exist_ok=True)
-        (home / name).write_bytes(content)
-    for path in home.rglob("*") if files and machine.file_owner else ():
-        os.chown(path, machine.file_owner or -1, machine.file_owner or -1)
+        real_file(home, name, content, machine.file_owner)
 
 
-def environment(machine: Machine, boundary: Boundary, settings: Settings) -> dict[str, str]:
-    chosen = boundary.checked(settings.policy.env | settings.env)
+def environment(machine: Machine, boundary: Boundary, settings: Settings, launch: Launch) -> dict[str, str]:
+    chosen = boundary.checked(launch.env | settings.policy.env | settings.env)
+    if launch.path:
+        folders = (os.path.join(WORKSPACE, re.sub(r"^~(?=/|$)", HOME, each)) for each in launch.path)
+        chosen["PATH"] = ":".join([*folders, chosen.get("PATH", machine.environment["PATH"])])
     whole = machine.environment | PROXY_ENVIRONMENT | QUIET_TOOLS | chosen | boundary.secrets.placeholders
     if settings.owner.tools:
         whole["PYTHONPATH"] = ":".join(filter(None, (whole.get("PYTHONPATH"), f"{OWN_FILES}/python")))
     return whole
 
 
-async def join_job(job: Job, policy: Policy, workspace: Workspace) -> None:
-    state = job.state
-    state.holds_files |= workspace.holds_files
+async def join_job(job: Job, policy: Policy, workspace: Workspace, start: Start) -> None:
+    state, found = job.state, start.source.about.locked if start.source else Locked()
+    state.holds_files |= workspace.holds_files or start.is_whole or bool(start.named)
     may_be_private = (
         state.private or policy.services or policy.tools or policy.opens_the_web or policy.workspace.private
     )
@@ -51,11 +55,17 @@ async def join_job(job: Job, policy: Policy, workspace: Workspace) -> None:
         from fumehood.workspace.lockfiles import locked
 
         found = await offload(locked, workspace.survey)
+    if found.packages:
         state.locked = Locked(state.locked.packages | found.packages, state.locked.urls | found.urls)
 
 
 def record_start(
-    recorder: Recorder, settings: Settings, machine: Machine, workspace: Workspace, life: Duration
+    recorder: Recorder,
+    settings: Settings,
+    machine: Machine,
+    workspace: Workspace,
+    start: Start,
+    life: Duration,
 ) -> None:
     policy, survey = settings.policy, workspace.survey
     everywhere = dict.fromkeys(("disk", "cpu_time"), "watched") | dict.fromkeys(
@@ -67,7 +77,9 @@ def record_start(
     recorder.commit(
         "run.start",
         title=settings.title,
-        project=survey and survey.project,
+        project=workspace.project,
+        tenant=start.tenant,
+        **start.described,
         isolation=policy.isolation,
         policy=recorded,
         policy_source=policy.source,
@@ -86,7 +98,9 @@ def record_start(
         mechanism=machine.mechanism,
         withheld=dict(list(survey.withheld.items())[:_MOST_WITHHELD]) if survey else {},
     )
-    for name in (".venv", "venv") if survey else ():
+    for note in start.notes:
+        recorder.note("failure", reason=note)
+    for name in (".venv", "venv") if survey and not start.source else ():
         python = os.path.realpath(link := f"{workspace.path}/{name}/bin/python")
         if os.path.islink(link) and not any(
             Path(python).is_relative_to(each.target) for each in machine.volumes if each.kind == "shared"

@@ -11,6 +11,7 @@ from fumehood.sandbox.browsing import AsyncBrowser
 from fumehood.sandbox.files import AsyncFiles, StrPath
 from fumehood.sandbox.options import Options
 from fumehood.sandbox.page import AsyncMouse, AsyncPage
+from fumehood.sandbox.pool import AsyncPool, PoolOptions
 from fumehood.sandbox.process import AsyncOutput, AsyncProcess
 from fumehood.sandbox.skills import AsyncSkills
 
@@ -130,8 +131,16 @@ class Sandbox(Facade[AsyncSandbox]):
         backend: Backend | None = None,
         **flags: Unpack[Options],
     ) -> None:
-        super().__init__(core := AsyncSandbox(policy, workspace, backend=backend, **flags))
+        super().__init__(AsyncSandbox(policy, workspace, backend=backend, **flags))
         self._start()
+        self._adopt(self._core)
+
+    @classmethod
+    def _over(cls, core: AsyncSandbox) -> Self:
+        return cls.__new__(cls)._adopt(core)
+
+    def _adopt(self, core: AsyncSandbox) -> Self:
+        self._core = core
         self.id = core.id
         self.policy = core.policy
         self.job = core.job
@@ -140,6 +149,7 @@ class Sandbox(Facade[AsyncSandbox]):
         self.files = Files(core.files)
         self.skills = Skills(core.skills)
         self.browser = Browser(core.browser)
+        return self
 
     @property
     def is_open(self) -> bool:
@@ -159,6 +169,9 @@ class Sandbox(Facade[AsyncSandbox]):
     inspect = blocking(AsyncSandbox.inspect)
     wait_for_port = blocking(AsyncSandbox.wait_for_port)
     publish = blocking(AsyncSandbox.publish)
+    snapshot = blocking(AsyncSandbox.snapshot)
+    rollback = blocking(AsyncSandbox.rollback)
+    mount = blocking(AsyncSandbox.mount)
     changes = blocking(AsyncSandbox.changes)
     apply = blocking(AsyncSandbox.apply)
     discard = blocking(AsyncSandbox.discard)
@@ -168,6 +181,43 @@ class Sandbox(Facade[AsyncSandbox]):
         """End every process and keep the project's changes with the run. Safe to repeat."""
         if not self._core._is_inherited:
             self._close(exit_code=exit_code)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Pool(Facade[AsyncPool]):
+    """Warm sandboxes, started at once. See `AsyncPool`."""
+
+    def __init__(
+        self, policy: Policy | None = None, workspace: StrPath | None = None, **flags: Unpack[PoolOptions]
+    ) -> None:
+        super().__init__(AsyncPool(policy, workspace, **flags))
+        self._start()
+
+    @property
+    def warm(self) -> int:
+        return self._core.warm
+
+    @property
+    def in_use(self) -> int:
+        return self._core.in_use
+
+    @property
+    def waiting(self) -> int:
+        return self._core.waiting
+
+    _start = blocking(AsyncPool.start)
+    _close = blocking(AsyncPool.close)
+    acquire = wrapping(AsyncPool._acquire, Sandbox._over)
+
+    def close(self) -> None:
+        """End every sandbox, also those in use. Safe to repeat."""
+        if not self._core._is_inherited:
+            self._close()
 
     def __enter__(self) -> Self:
         return self

@@ -35,6 +35,7 @@ class AsyncBrowser(Bound):
         self._browser: Browser | None = None
         self._parts: tuple[Surroundings, Ledger] | None = None
         self._pages: dict[Tab, AsyncPage] = {}
+        self._spare: Tab | None = None
         self._starting = asyncio.Lock()
 
     def _assembled(self) -> "tuple[Surroundings, Ledger]":
@@ -107,6 +108,9 @@ class AsyncBrowser(Bound):
                     self._browser = await self._launch(around)
             return self._browser
 
+    async def _warm(self) -> None:
+        self._spare = await (await self._running()).new_tab()
+
     async def _launch(self, around: "Surroundings") -> "Browser":
         from fumehood.browser import chromium, logins
         from fumehood.browser.browser import Browser
@@ -115,7 +119,7 @@ class AsyncBrowser(Bound):
         session, options = self._session, self._options
         assert session.run
         login = (
-            logins.load(session.run.store.home, options.tenant, options.profile) if options.profile else None
+            logins.load(session.run.store.home, session.tenant, options.profile) if options.profile else None
         )
         local = bool(login and logins.check_local(login, session.boundary.gateway.is_inside))
         command = session.machine.browser_command()
@@ -167,7 +171,8 @@ class AsyncBrowser(Bound):
         from fumehood.browser.tab import check_url
 
         check_url(url)
-        page = self._page(tab := await (await self._running()).new_tab())
+        browser, spare, self._spare = await self._running(), self._spare, None
+        page = self._page(tab := spare if spare and not spare.error else await browser.new_tab())
         try:
             await page._steps.goto(url, timeout, told=False)
         except FumehoodError:
@@ -178,7 +183,8 @@ class AsyncBrowser(Bound):
     @on_loop
     async def pages(self) -> list[AsyncPage]:
         """The open pages, oldest first, popups included."""
-        return [self._page(tab) for tab in list(self._browser.tabs.values())] if self._browser else []
+        tabs = list(self._browser.tabs.values()) if self._browser else []
+        return [self._page(tab) for tab in tabs if tab is not self._spare]
 
     @on_loop
     async def downloads(self) -> list["Download"]:
@@ -198,7 +204,7 @@ class AsyncBrowser(Bound):
 
         assert self._session.run
         await logins.capture(
-            await self._running(), self._session.run.store.home, self._options.tenant, name, origins, expires
+            await self._running(), self._session.run.store.home, self._session.tenant, name, origins, expires
         )
 
     async def _finish(self) -> None:

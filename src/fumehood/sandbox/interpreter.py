@@ -17,9 +17,11 @@ from fumehood.sandbox.session import Session
 from fumehood.wire import frames
 
 # The project's virtualenv if it has one, else the Python on PATH, else the supervisor's.
-_START = """for python in .venv/bin/python venv/bin/python python3 "$1"; do
-    command -v "$python" >/dev/null && exec "$python" -u "$2"
-done"""
+_START = """for python in .venv/bin/python venv/bin/python python3; do
+    command -v "$python" >/dev/null && exec "$python" -u "$0"
+done
+exec "$@" -u "$0"
+"""
 _INTERRUPTS = 4  # a second apart; code that ignores them all is killed
 _LARGEST_RESULT = 128 << 20
 _LONGEST_RECORDED = 64 << 10
@@ -62,14 +64,8 @@ class Interpreter:
 
     async def _started(self, limits: CommandLimits) -> AsyncProcess:
         if self._process is None or self._process._outcome is not None:
-            argv = [
-                "/bin/sh",
-                "-c",
-                _START,
-                "python",
-                self._session.machine.python,
-                f"{OWN_FILES}/fumehood/guest/kernel.py",
-            ]
+            kernel = f"{OWN_FILES}/fumehood/guest/kernel.py"
+            argv = ["/bin/sh", "-c", _START, kernel, *self._session.machine.python]
             # Time and output are limited for each cell, not for the interpreter's life.
             lasting = msgspec.structs.replace(limits, timeout=None, output=None)
             self._process = await self._session.spawn(argv, lasting, flags=frames.SIDE, keep_output=False)

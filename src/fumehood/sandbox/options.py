@@ -1,7 +1,7 @@
 """The options that every way of starting a sandbox takes, and what they add to a policy."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 from fumehood.errors import UsageError
@@ -12,6 +12,9 @@ from fumehood.gateway.tools import Function, Tools
 from fumehood.policy import hosts
 from fumehood.policy.model import Policy
 from fumehood.policy.sections import check_variable
+from fumehood.record.tenants import check_name
+from fumehood.saved.snapshots import Snapshot
+from fumehood.saved.start import Origin
 
 Environment = Mapping[str, str] | Sequence[str]
 
@@ -36,6 +39,11 @@ class Options(TypedDict, total=False):
     record: bool  # a picture of every browser step, a video and a trace
     profile: str | None  # a saved login
     tenant: str | None
+    snapshot: Snapshot | str | None
+    template: str | None
+    named_workspace: str | None
+    resume: str | None  # a run
+    progress: Callable[[str], object] | None  # is told what a slow start is doing
     provider: str | None  # "local", or "cdp" for a browser outside
     cdp_endpoint: str | None
     viewport: str | None  # such as "390x844"
@@ -57,7 +65,6 @@ _PLACES = {
 class Browsing(NamedTuple):
     record: bool
     profile: str | None
-    tenant: str
     cdp_endpoint: str | None  # of a browser outside, which is not confined
     viewport: tuple[int, int] | None = None
 
@@ -82,9 +89,21 @@ def _browsing(options: Options) -> Browsing:
     return Browsing(
         bool(options.get("record")),
         options.get("profile"),
-        options.get("tenant") or "default",
         endpoint,
         _viewport(options.get("viewport")),
+    )
+
+
+def _origin(options: Options) -> Origin:
+    tenant, resume = options.get("tenant"), options.get("resume")
+    if not isinstance(resume, str | None):
+        raise UsageError("resume takes a run's id")
+    return Origin(
+        None if tenant is None else check_name(tenant, "tenant"),
+        options.get("snapshot"),
+        options.get("template"),
+        options.get("named_workspace"),
+        resume,
     )
 
 
@@ -95,6 +114,8 @@ class Settings(NamedTuple):
     title: str
     owner: Owner
     browsing: Browsing
+    origin: Origin
+    progress: Callable[[str], object]
 
 
 def _listed(value: Any) -> list[Any]:
@@ -172,4 +193,6 @@ def settings(policy: Policy | None, options: Options) -> Settings:
             secrets,
         ),
         _browsing(options),
+        _origin(options),
+        options.get("progress") or (lambda _: None),
     )

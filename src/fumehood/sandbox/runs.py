@@ -11,6 +11,7 @@ from fumehood.record.home import remove_tree
 from fumehood.record.locks import Lock
 from fumehood.record.log import Log
 from fumehood.record.store import Status, Store
+from fumehood.saved import leftovers, named
 from fumehood.workspace import kept
 from fumehood.workspace.copy import final_changes
 from fumehood.workspace.originals import Originals
@@ -47,7 +48,9 @@ class LiveRun:
     ) -> None:
         """Only once no process of the sandbox is left. If this fails, the next start tries again."""
         try:
-            if log and log.run.ended is None:
+            if log and self.store.is_warm(log.run):  # nobody has used it
+                self.store.remove(log.run)
+            elif log and log.run.ended is None:
                 self._close_record(log, status, exit_code, reason, private)
             remove_tree(self.scratch)
         finally:
@@ -57,6 +60,9 @@ class LiveRun:
             Originals(self.store.home, log.run.project).release(self.id, (keep or Keep()).size)
         if log and keep:
             self.store.prune(keep, self.id)
+            named.sweep(self.store.home)
+        if log and keep and log.run.project and (self.store.artifacts(self.id) / leftovers.FOLDER).exists():
+            leftovers.prune(self.store, keep.resumable)
 
     def _close_record(
         self, log: Log, status: Status, exit_code: int | None, reason: str, private: Sequence[str] | None
@@ -65,6 +71,7 @@ class LiveRun:
             private = [event["source"] for event in self.store.events(log.run, "private")]
         changes, at_home = final_changes(self.store.home, self.scratch, self.store.artifacts(self.id))
         size = kept.keep(log, changes, private)
+        leftovers.keep(self.scratch, self.store.artifacts(self.id), changes)
         log.add(
             "run.end",
             status=status,

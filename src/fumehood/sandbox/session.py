@@ -1,15 +1,25 @@
 """One sandbox's life: boot, bind, commands, and an end that always keeps the work."""
 
 import asyncio
+import functools
 import math
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from fumehood.errors import FumehoodError, HostError, LimitError, RecordError, SandboxError, WorkspaceError
+from fumehood.errors import (
+    FumehoodError,
+    HostError,
+    LimitError,
+    RecordError,
+    SandboxError,
+    UsageError,
+    WorkspaceError,
+)
 from fumehood.gateway.boundary import Boundary
 from fumehood.gateway.clock import Clock, Timer
-from fumehood.isolation.backend import HOME, Backend, BootSpec, Machine, Volume
+from fumehood.isolation.backend import Backend, BootSpec, Machine
 from fumehood.isolation.egress import Egress
 from fumehood.isolation.guest import Guest
 from fumehood.isolation.process.machine import ProcessBackend
@@ -19,15 +29,20 @@ from fumehood.policy.units import Duration
 from fumehood.record.log import Log
 from fumehood.record.recorder import Recorder
 from fumehood.record.store import Status
+from fumehood.record.tenants import OWNER
 from fumehood.sandbox import binding, control
 from fumehood.sandbox.options import Settings
 from fumehood.sandbox.process import KILLED, TIMED_OUT, AsyncProcess
 from fumehood.sandbox.results import Result
 from fumehood.sandbox.runs import LiveRun, open_store
 from fumehood.sandbox.watchdog import Watchdog, resources_for
+from fumehood.saved.start import Start
+from fumehood.text import one_line
 from fumehood.threads import offload
 from fumehood.workspace.copy import Workspace
-from fumehood.workspace.project import check_project
+
+if TYPE_CHECKING:
+    from fumehood.sandbox.snapshots import Snapshots
 
 DEFAULT_LIFE = Duration(12 * 3600)  # a night's unattended work
 _BOOT_SECONDS = 600  # where there are no overlays, dependency trees are copied within this time
@@ -45,6 +60,8 @@ def backend_for(isolation: str) -> Backend:
 
 class Session:
     machine: Machine
+    start: Start
+    tenant: str
     workspace: Workspace
     boundary: Boundary
     guest: Guest
@@ -62,6 +79,7 @@ class Session:
         self.at_wind_up: list[Callable[[], None]] = []  # blocking work for once it is dead
         self.revoked: dict[str, str | None] = {}
         self.home_loop: asyncio.AbstractEventLoop | None = None  # where the owner's coroutines run
+        self.is_warm = False  # it waits in a pool, with its clock held
         self.run: LiveRun | None = None
         self.guests: list[Guest] = []
         self._settings = settings
@@ -92,12 +110,20 @@ class Session:
 
     async def _open(self) -> None:
         try:
+            await offload(self._survey)
+            if not self.start.source and (self.start.template or self.policy.template):
+                from fumehood.sandbox import templates
+
+                await templates.choose(self, self._settings, self._backend)
             environment = await offload(self._prepare)
             self.guest = self.add_guest("code")
             self.guest.on_lost = self.abort
             await self.guest.start()
             await self._bind(environment)
             self._started = True
+            if self.start.folder_snapshot:
+                await self.snapshots.mount(self.start.folder_snapshot, None)
+            await self.start_services()
         except OSError as error:
             place = f" at {error.filename}" if error.filename else ""
             raise WorkspaceError(
@@ -108,22 +134,40 @@ class Session:
         self.guests.append(Guest(self.machine, compartment))
         return self.guests[-1]
 
-    def _prepare(self) -> dict[str, str]:
-        """All that can be refused is refused here, before there is a run. Returns the commands' environment."""
+    def _survey(self) -> None:
         store, settings = open_store(), self._settings
-        project = None if self._folder is None else check_project(self._folder, store.home)
-        self.boundary = boundary = Boundary(self.policy, settings.owner, store.home, project)
+        self.start = start = Start(store, self.policy, settings.origin, self._folder)
+        self.tenant = start.tenant
+        self.boundary = Boundary(self.policy, settings.owner, store.home, start.project)
         self.run = run = LiveRun.begin(store)
-        self.workspace = Workspace(self.policy, project, store.home, run.scratch, boundary.secrets)
-        home = run.scratch / "disk/home"
-        volumes = (Volume("own", str(home), HOME), *self.workspace.volumes)
-        resources, certificate = resources_for(self.policy.limits), boundary.authority.certificate
-        self.machine = self._backend.prepare(
-            BootSpec(store.home, run.scratch, certificate, resources, self.workspace.path, volumes)
+        self.workspace = Workspace(
+            self.policy, start.project, store.home, run.scratch, surveyed=not start.is_whole
         )
-        binding.furnish(home, self.machine, self.workspace, boundary)
-        environment = binding.environment(self.machine, boundary, settings)
-        self._log = Log(store, store.create(run.id, self.masker.text(settings.title), project))
+
+    def _prepare(self) -> dict[str, str]:
+        """All that can be refused is refused by now, before there is a run. Returns the commands' environment."""
+        assert self.run
+        settings, start, boundary, run, store = (
+            self._settings,
+            self.start,
+            self.boundary,
+            self.run,
+            self.run.store,
+        )
+        volumes = start.plan(self.workspace, boundary.secrets, run.scratch, run.id)
+        resources, certificate = resources_for(self.policy.limits), boundary.authority.certificate
+        path, as_root = self.workspace.path, settings.origin.as_root
+        self.machine = self._backend.prepare(
+            BootSpec(store.home, run.scratch, certificate, resources, path, volumes, as_root)
+        )
+        start.lay_out(self.machine.file_owner)
+        binding.furnish(run.scratch / "disk/home", self.machine, self.workspace, boundary)
+        environment = binding.environment(self.machine, boundary, settings, start.launch)
+        title = self.masker.text(settings.title)
+        self._log = Log(
+            store,
+            store.create(run.id, title, start.project, self.tenant, "warm" if self.is_warm else "running"),
+        )
         self._log.masker = self.masker
         return environment
 
@@ -132,25 +176,63 @@ class Session:
         policy, machine, limits = self.policy, self.machine, self.policy.limits
         self.recorder = Recorder(self._log, content=policy.record.content, on_failure=self.abort)
         self.watchdog = Watchdog(limits, machine, self.guests, self.recorder, self.run.scratch, self.abort)
-        if self.workspace.survey:
-            await offload(self.workspace.fill, self.run.id, machine.file_owner)
-        await binding.join_job(self.job, policy, self.workspace)
+        if named := self.start.named:
+            await offload(self.watchdog.add_named, named)
+        if self.workspace.project:
+            await offload(self.start.finish, machine.file_owner)
+        self.start.since_ns = time.time_ns()
+        await binding.join_job(self.job, policy, self.workspace, self.start)
         life = limits.timeout or DEFAULT_LIFE
-        binding.record_start(self.recorder, self._settings, machine, self.workspace, life)
+        binding.record_start(self.recorder, self._settings, machine, self.workspace, self.start, life)
         self.boundary.open(
             self.recorder, self.clock, self.guest.connect, self.guest.background, self.home_loop
         )
         self.boundary.judge.on_denial = self._count_denial
+        for source in sorted(self.start.private):
+            self.boundary.judge.mark_private(source)
         self.job.stoppers.add(self.stop)
         control.listen(self)
         if self.error:
             raise self.error
         await self._connect(self.guest, self.workspace.path, environment)
+        self.watchdog.is_drowsy = self.is_warm
+        self.clock.hold(self.is_warm)
         self.guest.background(self.watchdog.run())
         if not math.isinf(life):
             remedy = "to raise it, use --timeout, or set timeout under [limits]"
             passed = LimitError(f"the sandbox passed its time limit of {life}; {remedy}", "timeout")
             self._life = Timer(self.clock, life, lambda: self.abort(passed))
+
+    def wake(self, tenant: str | None, title: str | None, *, holds_files: bool) -> None:
+        """A pool hands it out: its run and its clock begin."""
+        assert self._log
+        tenant = tenant or self.tenant
+        if tenant != self.tenant and (self.tenant != OWNER or self._settings.browsing.profile):
+            raise UsageError(f"this pool belongs to the tenant {self.tenant}; start another for {tenant}")
+        self.tenant, self.is_warm, self.watchdog.is_drowsy = tenant, False, False
+        self.job.state.holds_files |= holds_files
+        self.clock.hold(False)
+        shown = one_line(self.masker.text(self._settings.title if title is None else str(title)))
+        self._log.add("run.acquire", tenant=tenant, title=shown)
+        self._log.commit(status="running", started=time.time(), tenant=tenant, title=shown)
+
+    def take_in(self, private: Sequence[str]) -> None:
+        """Stored files are about to go in, with the marks of the job that made them."""
+        self.job.state.holds_files = True
+        for source in private:
+            self.boundary.judge.mark_private(source)
+
+    @functools.cached_property
+    def snapshots(self) -> "Snapshots":
+        from fumehood.sandbox.snapshots import Snapshots
+
+        return Snapshots(self)
+
+    async def start_services(self) -> None:
+        for name, service in self.start.launch.services.items():
+            from fumehood.sandbox import services
+
+            await services.start(self, name, service)
 
     async def _connect(self, guest: Guest, folder: str, environment: Mapping[str, str]) -> None:
         limits = self.policy.limits
@@ -298,3 +380,5 @@ class Session:
                     f"run {self.run.id} could not be wound up: {error.strerror}. Its files are kept, "
                     "and the next fumehood command will try again"
                 ) from None
+            finally:
+                self.start.release(self.job.private)

@@ -6,15 +6,18 @@ import math
 import os
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from fumehood.errors import FumehoodError, LimitError
 from fumehood.isolation.backend import Machine, Resources
 from fumehood.isolation.guest import CommandUsage, Guest
+from fumehood.isolation.process.meter import DiskMeter
 from fumehood.policy.sections import Limits
 from fumehood.policy.units import Size
 from fumehood.record.recorder import Recorder
 from fumehood.sandbox.process import AsyncProcess
+from fumehood.saved.named import Named
 from fumehood.threads import offload
 
 _BUSY_SECONDS, _IDLE_SECONDS = 0.05, 2
@@ -33,6 +36,18 @@ def resources_for(limits: Limits) -> Resources:
     return Resources(int(limits.memory or share), limits.processes, limits.cpus, int(limits.disk))
 
 
+@dataclass
+class _Quota:
+    limit: int
+    bound: Callable[[], int]
+    measure: Callable[[int], int]  # blocks; may answer with the bound, if that is within its argument
+    problem: str = ""
+    used: int = 0
+
+    def __post_init__(self) -> None:
+        self.allowed = self.used + _DISK_SLACK if self.used >= self.limit else self.limit
+
+
 class Watchdog:
     def __init__(
         self,
@@ -44,6 +59,7 @@ class Watchdog:
         abort: Callable[[FumehoodError], None],
     ) -> None:
         self.running: set[AsyncProcess] = set()
+        self.is_drowsy = False  # nothing but the owner's own set-up has run, so seldom is often enough
         self._limits = limits
         self._resources = resources_for(limits)
         self._machine = machine
@@ -54,8 +70,7 @@ class Watchdog:
         self._strikes: dict[str, int] = {}
         self._suspects: dict[AsyncProcess, LimitError] = {}
         self._over_since: float | None = None
-        self._disk_allowed = int(limits.disk)
-        self._disk_used = 0
+        self._quotas = [_Quota(limits.disk, machine.disk_bound, lambda most: machine.disk_used(at_most=most))]
         self._disk_check = asyncio.Lock()
         self._written: dict[tuple[Guest, int], int] = {}
         self._output = 0
@@ -72,6 +87,17 @@ class Watchdog:
         self._latest = time.monotonic(), message
         self._recorder.note("limit", limit=name, reason=message)
         return LimitError(message, name)
+
+    def add_named(self, named: Named) -> None:
+        """Blocks. One that is over its limit can still be opened, to tidy up."""
+        meter, limit = DiskMeter(str(named.files), []), Size(named.terms.size)
+        problem = (
+            f"the workspace {named.name} hit its size limit of {limit}; "
+            f"remove files, or raise it with `fumehood workspace set {named.name} --size SIZE`"
+        )
+        if (used := meter.used([], -1)) > 2 * limit + (1 << 30):
+            raise LimitError(problem, "disk")
+        self._quotas.append(_Quota(limit, meter.bound, lambda most: meter.used([], most), problem, used))
 
     def recent_limit(self) -> str:
         """The limit that may explain why something has just died, if there is one."""
@@ -91,7 +117,7 @@ class Watchdog:
         """A command has ended. Was that a limit's doing?"""
         if code:
             self._count_strikes()
-        if self._machine.disk_bound() >= self._disk_allowed:
+        if any(quota.bound() >= quota.allowed for quota in self._quotas):
             await self._check_disk(process)
         suspected = self._suspects.pop(process, None)
         if code and not process._killed:
@@ -133,7 +159,7 @@ class Watchdog:
         if usage.cpu_seconds > (self._limits.cpu_time or math.inf):
             self._abort(self._limit("cpu_time"))
         await self._check_commands()
-        return bool(self.running) or usage.processes > _IDLE_PROCESSES
+        return not self.is_drowsy and (bool(self.running) or usage.processes > _IDLE_PROCESSES)
 
     async def _still_over(self, name: str) -> None:
         self._over_since = self._over_since or time.monotonic()
@@ -176,29 +202,28 @@ class Watchdog:
 
     async def _check_disk(self, ended: AsyncProcess | None = None) -> None:
         async with self._disk_check:
-            used = await offload(self._machine.disk_used, at_most=self._disk_allowed - 1)
-            grew, self._disk_used = used > self._disk_used, used
-            over, limit = used >= self._disk_allowed, self._limits.disk
-            if over or used + _DISK_SLACK < self._disk_allowed:
-                self._disk_allowed = max(limit, used + _DISK_SLACK)
-            if used > 2 * limit + (1 << 30):  # one command after another, each a little further
-                self._abort(self._limit("disk"))
-            elif over and ended:
-                ended._limit = ended._limit or self._limit("disk")
-                ended._stop()
-            elif over:
-                await self._end_largest(self._limit("disk"), "written")
-            elif self._is_nearly_full(grew):
-                self._abort(
-                    self._limit(
-                        "disk",
-                        f"the disk that holds {self._scratch.parents[1]} is nearly full; free some space",
-                    )
-                )
+            for quota in self._quotas:
+                await self._check_quota(quota, ended)
+
+    async def _check_quota(self, quota: _Quota, ended: AsyncProcess | None) -> None:
+        used = await offload(quota.measure, quota.allowed - 1)
+        grew, quota.used, over = used > max(quota.used, _DISK_SLACK), used, used >= quota.allowed
+        if over or used + _DISK_SLACK < quota.allowed:
+            quota.allowed = max(quota.limit, used + _DISK_SLACK)
+        if used > 2 * quota.limit + (1 << 30):  # one command after another, each a little further
+            self._abort(self._limit("disk", quota.problem))
+        elif over and ended:
+            ended._limit = ended._limit or self._limit("disk", quota.problem)
+            ended._stop()
+        elif over:
+            await self._end_largest(self._limit("disk", quota.problem), "written")
+        elif self._is_nearly_full(grew):
+            full = f"the disk that holds {self._scratch.parents[1]} is nearly full; free some space"
+            self._abort(self._limit("disk", full))
 
     def _is_nearly_full(self, grew: bool) -> bool:
         disk = os.statvfs(self._scratch)
-        no_room = grew and self._disk_used > _DISK_SLACK and disk.f_bavail * disk.f_frsize < _FREE_BYTES
+        no_room = grew and disk.f_bavail * disk.f_frsize < _FREE_BYTES
         return no_room or (
             disk.f_files > 10 * _FREE_INODES and disk.f_favail < _FREE_INODES and bool(self.running)
         )

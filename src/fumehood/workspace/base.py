@@ -1,7 +1,6 @@
 """Fills the private copy, and writes down what it started from."""
 
 import contextlib
-import fcntl
 import os
 import stat
 import time
@@ -13,13 +12,13 @@ from fumehood.record.home import write_whole
 from fumehood.workspace.commits import heads
 from fumehood.workspace.ignore import IgnoreRules
 from fumehood.workspace.originals import Originals, Stamp, stamp, store_bytes
+from fumehood.workspace.placing import Placer
 from fumehood.workspace.survey import Survey
 from fumehood.workspace.trees import HostTree, chunks_of
 
 FILE, EXECUTABLE, LINK = 0o100644, 0o100755, 0o120000  # as git has them
-_FICLONE = 0x40049409
 _TICK_NS = 20_000_000
-_NO_STAMP = (0, 0, 0, 0)
+NO_STAMP = (0, 0, 0, 0)
 
 
 def git_mode(mode: int) -> int:
@@ -48,6 +47,7 @@ class Base(msgspec.Struct):
     ]  # each .git: its real object store, its branches
     started_ns: int
     most_bytes: int  # of changes
+    below: dict[bytes, bytes] = {}  # by place, what lies below each layer that came from a snapshot
 
     def save(self, path: Path) -> None:
         write_whole(path, msgspec.msgpack.encode(self))
@@ -63,7 +63,7 @@ class Copier:
         self._copy = str(copy)
         self._originals = originals
         self._owner = owner
-        self._can_clone = True
+        self._placer = Placer(copy, owner)
 
     def fill(self, *, direct: bool, covered: set[str], most_bytes: int) -> Base:
         survey = self._survey
@@ -72,11 +72,11 @@ class Copier:
             for folder in (*survey.folders, *sorted(above_mounts)):
                 with contextlib.suppress(FileExistsError):
                     os.mkdir(f"{self._copy}/{folder}")
-                self._give(f"{self._copy}/{folder}")
+                self._placer.give(f"{self._copy}/{folder}")
         for repository in survey.repositories if self._owner else ():
             for folder, _, names in os.walk(f"{self._copy}/{repository}"):
                 for path in (folder, *(f"{folder}/{name}" for name in names)):
-                    self._give(path)
+                    self._placer.give(path)
         files = {}
         for path, info in survey.sources + survey.extras * (not direct):
             try:
@@ -104,13 +104,10 @@ class Copier:
             most_bytes,
         )
 
-    def _give(self, path: str | int) -> None:
-        if self._owner:
-            os.chown(path, self._owner, self._owner, follow_symlinks=isinstance(path, int))
-
     def _source(self, path: str, info: os.stat_result, *, direct: bool) -> tuple[Version, Stamp]:
         """The copy is made from the original, so the two agree even if the owner is editing meanwhile."""
-        key, source, objects = os.fsencode(path), f"{self._survey.project}/{path}", self._originals.objects
+        key, objects = os.fsencode(path), self._originals.objects
+        source = self._survey.supplied.get(path) or f"{self._survey.project}/{path}"
         is_link = stat.S_ISLNK(info.st_mode)
         digest, size = self._originals.known(key, info), info.st_size
         try:
@@ -121,36 +118,9 @@ class Copier:
             content = [os.readlink(os.fsencode(source))] if is_link else chunks_of(source)
             digest, size = store_bytes(objects, content)
             self._originals.remember(key, info, digest)
-        copied = info if direct else self._place(source if is_link else f"{objects}/{digest}", path, info)
+        copied = (
+            info if direct else self._placer.file(source if is_link else f"{objects}/{digest}", path, info)
+        )
         # If its time is now, a write could leave the stamp as it is.
         fresh = info.st_mtime_ns > time.time_ns() - _TICK_NS
-        return Version(git_mode(info.st_mode), digest, size), _NO_STAMP if fresh else stamp(copied)
-
-    def _place(self, source: str, path: str, info: os.stat_result) -> os.stat_result:
-        target = f"{self._copy}/{path}"
-        if stat.S_ISLNK(info.st_mode):
-            os.symlink(os.readlink(source), target)
-            self._give(target)
-            return os.lstat(target)
-        reader = os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        try:
-            writer = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, info.st_mode & 0o777 | 0o400)
-            try:
-                self._transfer(reader, writer)
-                self._give(writer)
-                os.utime(writer, ns=(info.st_atime_ns, info.st_mtime_ns))  # or builds would start over
-                return os.fstat(writer)
-            finally:
-                os.close(writer)
-        finally:
-            os.close(reader)
-
-    def _transfer(self, reader: int, writer: int) -> None:
-        if self._can_clone:
-            try:
-                fcntl.ioctl(writer, _FICLONE, reader)
-                return
-            except OSError:
-                self._can_clone = False
-        while os.sendfile(writer, reader, None, 1 << 30):
-            pass
+        return Version(git_mode(info.st_mode), digest, size), NO_STAMP if fresh else stamp(copied)

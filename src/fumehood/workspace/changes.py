@@ -16,9 +16,9 @@ from fumehood.isolation.guest import Entry
 from fumehood.policy.units import Size
 from fumehood.workspace import project
 from fumehood.workspace.base import LINK, Base, Version, git_mode
-from fumehood.workspace.originals import store_bytes
+from fumehood.workspace.originals import share, store_bytes
 from fumehood.workspace.survey import DEEPEST, MOST_FILES
-from fumehood.workspace.trees import Tree, chunks_of
+from fumehood.workspace.trees import Tree
 
 # Names that some filesystem reads as .git: any case, FAT's short name, NTFS's endings, HFS's ignored marks.
 _GIT = re.compile(r"(\.git|git~1)[. ]*([:\\].*)?", re.IGNORECASE | re.DOTALL)
@@ -62,6 +62,7 @@ class ChangeSet(msgspec.Struct):
     files: list[Change] = []
     behind: list[Change] = []  # to ignored and withheld files: kept, and applied only if asked for
     left: dict[bytes, str] = {}  # paths whose changes are not kept, and why
+    trees: list[bytes] = []  # the outermost folders that have such changes, and hold no source
     commits: dict[bytes, list[str]] = {}  # by repository, its branches with new commits
     masked: dict[str, str] = {}  # for content that holds a secret, the hash of what to show instead
     started_with: bytes = b""  # the project's paths, as checksums: a file at any other may be a renamed one
@@ -81,9 +82,9 @@ class Collector:
         self._entries = 2 * MOST_FILES
         self._room_behind = _MOST_BYTES_BEHIND
         self._unseen = set(base.files)
-        self._known_folders = _folders_of(base.files)
+        self._known_folders = folders_of(base.files)
         self._tracked_folders = (
-            _folders_of(base.files.keys() - base.ignored) if base.ignored else self._known_folders
+            folders_of(base.files.keys() - base.ignored) if base.ignored else self._known_folders
         )
         self._layers = set(base.layers)
         self._found = ChangeSet()
@@ -102,7 +103,16 @@ class Collector:
         }
         found.files = sorted([*found.files, *moved], key=lambda change: change.name)
         found.behind = sorted(set(found.behind) - moved, key=lambda change: change.name)
+        found.trees = self._trees()
         return found
+
+    def _trees(self) -> list[bytes]:
+        found = self._found
+        if not (unkept := folders_of([*found.left, *(change.name for change in found.behind)])):
+            return []
+        inner = [*(change.name for change in found.files), *self._layers, *self._base.covered]
+        unkept -= self._tracked_folders | folders_of(inner) | {b""}
+        return sorted(folder for folder in unkept if folder.rpartition(b"/")[0] not in unkept)
 
     def _without(self, folder: bytes) -> set[bytes]:
         return {each for each in self._unseen if not each.startswith(folder)}
@@ -217,14 +227,11 @@ class Collector:
         old = self._base.files.get(name, (None,))[0]
         if old and not (self._blobs / old.digest).exists():
             self._blobs.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(self._originals / old.digest, self._blobs / old.digest)
-            except PermissionError:  # a disk without hard links
-                store_bytes(self._blobs, chunks_of(self._originals / old.digest))
+            share(old.digest, self._originals, self._blobs)
         (self._found.behind if behind else self._found.files).append(Change(name, old, new, owner_only))
 
 
-def _folders_of(names: Iterable[bytes]) -> set[bytes]:
+def folders_of(names: Iterable[bytes]) -> set[bytes]:
     found: set[bytes] = set()
     while names := {name.rpartition(b"/")[0] for name in names} - found:
         found |= names

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fumehood.errors import PolicyError, WorkspaceError
 from fumehood.gateway.secrets import Secrets
-from fumehood.isolation.backend import WORKSPACE, Volume
+from fumehood.isolation.backend import PERSIST, WORKSPACE, Volume
 from fumehood.policy.model import Policy
 from fumehood.text import one_line
 from fumehood.workspace import commits
@@ -62,78 +62,88 @@ def shared_volumes(policy: Policy, project: str | None, home: Path) -> list[Volu
 
 
 class Workspace:
-    """Made before boot, which needs its volumes. `fill` gives it its content afterwards."""
+    """Surveyed when it is made. `plan` gives the volumes that boot needs, and `fill` the content."""
 
     def __init__(
-        self, policy: Policy, project: str | None, home: Path, scratch: Path, secrets: Secrets
+        self, policy: Policy, project: str | None, home: Path, scratch: Path, *, surveyed: bool
     ) -> None:
+        """A project that is not `surveyed` comes from a snapshot."""
+        self.project = project
         self.path = project or WORKSPACE
+        self.persistent: str | None = None  # where a named workspace is
         self.survey: Survey | None = None
+        self.base: Base | None = None
+        self.copy = scratch / _COPY
+        self.layers: list[tuple[str, str]] = []
+        self.is_direct = policy.workspace.mode == "direct" and project is not None
+        self.originals = Originals(home, self.path)
         self._policy = policy
-        self._home = home
         self._scratch = scratch
-        self._copy = scratch / _COPY
-        self._direct = policy.workspace.mode == "direct" and project is not None
-        self._base: Base | None = None
-        self._env_files: list[Path] = []
-        self._copy.mkdir(parents=True)
-        mounts = shared_volumes(policy, project, home)
-        self._covered = {
-            path for each in (*(m.target for m in mounts), str(home)) if (path := _within(each, self.path))
-        }
-        read_only = policy.workspace.mode == "read-only"
-        if project is None:
-            self.volumes = [Volume("own", str(self._copy), self.path, read_only), *mounts]
+        self._rewritten: list[Path] = []
+        self.copy.mkdir(parents=True)
+        self._mounts = shared_volumes(policy, project, home)
+        targets = (*(each.target for each in self._mounts), str(home))
+        self.covered = {path for each in targets if (path := _within(each, self.path))}
+        if project is None or not surveyed:
             return
-        if self._direct and home.is_relative_to(project):
+        if self.is_direct and home.is_relative_to(project):
             raise WorkspaceError(
                 "the project holds fumehood's state folder; set FUMEHOOD_HOME to one outside it"
             )
-        secret_files = {path for each in _secret_files(policy) if (path := _within(each, project))}
-        env_files = {
-            self._shown(written, project): names for written, names in policy.workspace.env_files.items()
+        self._secret_files = {path for each in _secret_files(policy) if (path := _within(each, project))}
+        self._env_files = {
+            self.inside(written): names for written, names in policy.workspace.env_files.items()
         }
-        self._covered |= secret_files | set(env_files)
-        show = [self._shown(written, project) for written in policy.workspace.show]
-        self.survey = Surveyor(project, self._copy, show, self._covered, policy.limits.disk).run()
-        own = (
-            self._direct_volumes(self.survey) if self._direct else self._copy_volumes(self.survey, read_only)
+        self.covered |= self._secret_files | set(self._env_files)
+        show = [self.inside(written) for written in policy.workspace.show]
+        self.survey = Surveyor(project, self.copy, show, self.covered, policy.limits.disk).run()
+        self.layers = self.survey.layers
+
+    def plan(self, secrets: Secrets, named: Path | None) -> None:
+        read_only = self._policy.workspace.mode == "read-only"
+        if named:
+            self.persistent = PERSIST if self.project else WORKSPACE
+            self.copy = self.copy if self.project else named
+        own = [Volume("own", str(self.copy), self.path, read_only), *self._layers(read_only)]
+        layered = tuple(f"{at}/" for _, at in self.layers)
+        if self.survey and self.is_direct:
+            own = self._direct_volumes(self.survey)
+        elif self.survey:
+            own += [self._hidden(path) for path in self.survey.withheld if path.startswith(layered)]
+        self.volumes = (
+            own + self._mounts + ([Volume("own", str(named), PERSIST)] if named and self.project else [])
         )
-        self.volumes = own + mounts
+        if not self.survey:
+            return
         self._make_mount_points()
-        layered = tuple(f"{at}/" for _, at in self.survey.layers)
         self.volumes += [
-            self._hidden(path) for path in secret_files if self._direct or path.startswith(layered)
+            self._hidden(path) for path in self._secret_files if self.is_direct or path.startswith(layered)
         ]
-        for path, names in env_files.items():
+        for path, names in self._env_files.items():
             from fumehood.workspace.envfiles import rewritten
 
-            content = rewritten(f"{project}/{path}", names, secrets.placeholders, secrets.replaced)
-            (self._copy / path).parent.mkdir(parents=True, exist_ok=True)
-            (self._copy / path).write_bytes(content)
-            self._env_files.append(self._copy / path)
-            if self._direct or path.startswith(layered):
-                self.volumes = [each for each in self.volumes if each.target != f"{project}/{path}"]
-                self.volumes.append(Volume("own", str(self._copy / path), f"{project}/{path}"))
+            place = f"{self.path}/{path}"
+            (self.copy / path).parent.mkdir(parents=True, exist_ok=True)
+            (self.copy / path).write_bytes(rewritten(place, names, secrets.placeholders, secrets.replaced))
+            self._rewritten.append(self.copy / path)
+            if self.is_direct or path.startswith(layered):
+                self.volumes = [each for each in self.volumes if each.target != place]
+                self.volumes.append(Volume("own", str(self.copy / path), place))
 
-    def _shown(self, written: str, project: str) -> str:
-        """From the policy file, or from the project if that would not lead into it."""
-        for path in (self._policy.path(written), os.path.normpath(os.path.join(project, written))):
-            if inside := _within(path, project):
+    def inside(self, written: str) -> str:
+        """A path in the policy, as counted from the project: from the policy file, if that leads into it."""
+        for path in (self._policy.path(written), os.path.normpath(os.path.join(self.path, written))):
+            if inside := _within(path, self.path):
                 return inside
-        raise PolicyError(f"{self._policy.source}: workspace: {written!r} is outside the project; use mounts")
+        raise PolicyError(
+            f"{self._policy.source}: {written!r} is outside the project; use mounts under [workspace]"
+        )
 
-    def _layers(self, survey: Survey, read_only: bool) -> list[Volume]:
+    def _layers(self, read_only: bool) -> list[Volume]:
         return [
             Volume("layer", source, f"{self.path}/{at}", read_only, str(_layer_writes(self._scratch, number)))
-            for number, (source, at) in enumerate(survey.layers)
+            for number, (source, at) in enumerate(self.layers)
         ]
-
-    def _copy_volumes(self, survey: Survey, read_only: bool) -> list[Volume]:
-        volumes = [Volume("own", str(self._copy), self.path, read_only)]
-        volumes += self._layers(survey, read_only)
-        layered = tuple(f"{at}/" for _, at in survey.layers)
-        return volumes + [self._hidden(path) for path in survey.withheld if path.startswith(layered)]
 
     def _direct_volumes(self, survey: Survey) -> list[Volume]:
         """The real .git stays out of reach: a hook or a setting there would run on the host."""
@@ -141,8 +151,8 @@ class Workspace:
         for repository in survey.repositories:
             real = f"{self.path}/{repository}"
             if os.path.isdir(real):
-                volumes.append(Volume("own", str(self._copy / repository), real))
-                volumes += [each for each in self._layers(survey, False) if each.target == f"{real}/objects"]
+                volumes.append(Volume("own", str(self.copy / repository), real))
+                volumes += [each for each in self._layers(False) if each.target == f"{real}/objects"]
             elif os.path.exists(real):
                 volumes.append(self._hidden(repository))
         inside = (path for path, reason in survey.withheld.items() if reason != "outer git")
@@ -158,14 +168,14 @@ class Workspace:
         for volume in self.volumes[1:]:
             if volume.kind == "hidden" or not (inside := _within(volume.target, self.path)):
                 continue
-            if self._direct:
+            if self.is_direct:
                 if volume.kind == "shared" and os.path.realpath(volume.target) != volume.target:
                     raise WorkspaceError(f"cannot mount at {one_line(volume.target)}: a link is in the way")
             elif os.path.isdir(volume.source):
-                (self._copy / inside).mkdir(parents=True, exist_ok=True)
+                (self.copy / inside).mkdir(parents=True, exist_ok=True)
             else:
-                (self._copy / inside).parent.mkdir(parents=True, exist_ok=True)
-                (self._copy / inside).touch()
+                (self.copy / inside).parent.mkdir(parents=True, exist_ok=True)
+                (self.copy / inside).touch()
 
     @property
     def holds_files(self) -> bool:
@@ -176,22 +186,24 @@ class Workspace:
 
     def fill(self, run: str, owner: int | None) -> None:
         assert self.survey
-        originals = Originals(self._home, self.path)
-        originals.claim(run)
-        for path in self._env_files if owner else ():
+        self.originals.claim(run)
+        for path in self._rewritten if owner else ():
             os.chown(path, owner or -1, owner or -1)
-        copier = Copier(self.survey, self._copy, originals, owner)
-        self._base = copier.fill(
-            direct=self._direct, covered=self._covered, most_bytes=int(self._policy.limits.disk)
+        copier = Copier(self.survey, self.copy, self.originals, owner)
+        self.start_from(
+            copier.fill(direct=self.is_direct, covered=self.covered, most_bytes=int(self._policy.limits.disk))
         )
-        self._base.save(self._scratch / _BASE)
+
+    def start_from(self, base: Base) -> None:
+        self.base = base
+        base.save(self._scratch / _BASE)
 
     def changes(self, blobs: Path, tree: Tree | None) -> ChangeSet:
         """So far. With no `tree`, the copy is read from the host."""
-        if self._base is None:
+        if self.base is None:
             return ChangeSet()
-        tree = tree or HostTree(self.path if self._direct else self._copy)
-        return Collector(self._base, tree, Originals(self._home, self.path).objects, blobs).collect()
+        tree = tree or HostTree(self.path if self.is_direct else self.copy)
+        return Collector(self.base, tree, self.originals.objects, blobs).collect()
 
 
 def final_changes(home: Path, scratch: Path, artifacts: Path) -> tuple[ChangeSet, bool]:
@@ -208,6 +220,7 @@ def final_changes(home: Path, scratch: Path, artifacts: Path) -> tuple[ChangeSet
     for git, (store, before) in base.repositories.items():
         target, written = commits_folder(artifacts, git), layers.pop(git + b"/objects", None)
         objects = [HostTree(written, finished=True)] if written else []
+        objects += [HostTree(os.fsdecode(below))] if (below := base.below.get(git + b"/objects")) else []
         if branches := commits.keep(copy, os.fsdecode(git), before, objects, os.fsdecode(store), target):
             changes.commits[git] = branches
     for at, written in layers.items():
@@ -216,5 +229,5 @@ def final_changes(home: Path, scratch: Path, artifacts: Path) -> tuple[ChangeSet
     if changes.files:
         changes.started_with = b"".join(map(checksum, (*base.files, *base.withheld, *base.layers)))
     if base.direct:
-        changes.behind, changes.left = [], {}
+        changes.behind, changes.left, changes.trees = [], {}, []
     return changes, base.direct

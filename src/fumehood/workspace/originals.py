@@ -14,6 +14,7 @@ import msgspec
 
 from fumehood.record.home import remove_tree, write_whole
 from fumehood.record.locks import Lock
+from fumehood.workspace.trees import chunks_of
 
 Stamp = tuple[int, int, int, int]  # size, mtime, ctime, inode: no write leaves all of them as they were
 _MOST_PROJECTS = 8
@@ -40,6 +41,16 @@ def store_bytes(folder: Path, chunks: Iterable[bytes]) -> tuple[str, int]:
             os.unlink(partial)
         raise
     return digest.hexdigest(), size
+
+
+def share(digest: str, source: Path, target: Path) -> None:
+    """Have the content of one such folder in another too."""
+    try:
+        os.link(f"{source}/{digest}", f"{target}/{digest}")
+    except FileExistsError:
+        pass
+    except PermissionError:  # a disk without hard links
+        store_bytes(target, chunks_of(source / digest))
 
 
 class Originals:
@@ -98,6 +109,18 @@ class Originals:
                     for name in set(os.listdir(self.objects)) - {digest for _, digest in entries}:
                         os.unlink(self.objects / name)
                     (folder / "untidy").unlink(missing_ok=True)
+
+    def erase(self) -> None:
+        if self._folder.exists():
+            with Lock(self._folder.parent):
+                if not self._in_use(self._folder):
+                    remove_tree(self._folder)
+
+    def lend(self, digests: Iterable[str], source: Path) -> None:
+        """Originals that the project may no longer have. They go again once no run needs them."""
+        for digest in digests:
+            share(digest, source, self.objects)
+        (self._folder / "untidy").touch()
 
     def _in_use(self, folder: Path) -> bool:
         return any((self._home / "live" / claim.name).exists() for claim in folder.glob("runs/*"))

@@ -12,6 +12,7 @@ from fumehood.policy.units import Size
 from fumehood.workspace import gitfind, project
 from fumehood.workspace.gitcopy import PrivateGit
 from fumehood.workspace.ignore import IgnoreRules
+from fumehood.workspace.originals import Stamp, stamp
 
 Reason = Literal[
     "ignored", "credential", "tracked credential", "unreadable", "special", "foreign git", "outer git"
@@ -19,7 +20,7 @@ Reason = Literal[
 MOST_FILES = 2_000_000
 DEEPEST = 200
 # A smaller dependency tree is copied. That costs little, and unlike a mount it can be removed and renamed.
-_SMALL_FILES, _SMALL_BYTES = 1000, 64 << 20
+SMALL_FILES, SMALL_BYTES = 1000, 64 << 20
 _MOST_SEARCHED = 5000  # entries of a big build tree, from its top, for credentials
 
 
@@ -36,6 +37,33 @@ class Survey:
     withheld: dict[str, Reason] = field(default_factory=dict)  # a folder ends in a slash
     rules: IgnoreRules = field(default_factory=IgnoreRules)
     git_identity: bytes = b""
+    supplied: dict[str, str] = field(
+        default_factory=dict
+    )  # the extras that are not the project's: their source
+
+    watched: dict[str, Stamp] = field(default_factory=dict)  # the folders read, and what git's state hangs on
+
+    def is_current(self) -> bool:
+        """Whether a new survey would find the same."""
+        files = ((f"{self.project}/{path}", stamp(info)) for path, info in self.sources)
+        try:
+            return all(stamp(os.lstat(path)) == was for path, was in (*self.watched.items(), *files))
+        except OSError:
+            return False
+
+    def drop(self, tree: str) -> bool:
+        """Leave out an ignored tree, so that another can take its place. False if it holds sources."""
+
+        def is_in(path: str) -> bool:
+            return f"{path}/".startswith(f"{tree}/")
+
+        if any(is_in(path) or tree.startswith(f"{path}/") for path, _ in self.sources):
+            return False
+        self.folders = [path for path in self.folders if not is_in(path)]
+        self.extras = [each for each in self.extras if not is_in(each[0])]
+        self.layers[:] = [each for each in self.layers if not is_in(each[1])]
+        self.withheld = {path: reason for path, reason in self.withheld.items() if not is_in(path)}
+        return True
 
 
 class Surveyor:
@@ -71,6 +99,9 @@ class Surveyor:
                 private.pretend_present([each for path in own for each in self._tracked_at(prefix, path)])
         return survey
 
+    def _watch(self, folder: str) -> None:
+        self._survey.watched[folder] = stamp(os.lstat(folder))
+
     def _tracked_at(self, prefix: str, path: str) -> list[str]:
         if not path.endswith("/"):
             return [path]
@@ -85,6 +116,7 @@ class Surveyor:
 
     def _add_repository(self, prefix: str, checkout: gitfind.Checkout, config: gitfind.Config) -> None:
         private = PrivateGit(checkout, config, self._copy / prefix / ".git")
+        self._watch(checkout.own)  # git replaces HEAD and the index, so their folder shows it
         tracked = private.copy_whole()
         self._track(prefix, tracked.files)
         self._gits.append((prefix, private))
@@ -119,6 +151,7 @@ class Surveyor:
         if prefix.count("/") > DEEPEST:
             raise WorkspaceError(f"the project has folders over {DEEPEST} deep; add them to .gitignore")
         try:
+            self._watch(f"{self._root}/{prefix}")
             entries = list(os.scandir(f"{self._root}/{prefix}"))
         except OSError:
             self._survey.withheld[prefix] = "unreadable"
@@ -206,7 +239,7 @@ class Surveyor:
         folders, size = [top], 0
         files: list[os.DirEntry[str]] = []
         for folder in folders:
-            is_big = len(files) + len(folders) > _SMALL_FILES or size > _SMALL_BYTES
+            is_big = len(files) + len(folders) > SMALL_FILES or size > SMALL_BYTES
             if is_big and (shown or has_packages or len(files) + len(folders) > _MOST_SEARCHED):
                 break
             # Builds copy .env into their output. Within packages, such names are the packages' own files.
@@ -230,8 +263,8 @@ class Surveyor:
                         folders.append(path)
                     elif entry.is_file(follow_symlinks=False) or entry.is_symlink():
                         files.append(entry)
-                        size += 0 if len(files) > _SMALL_FILES else entry.stat(follow_symlinks=False).st_size
-        if len(files) + len(folders) > _SMALL_FILES or size > _SMALL_BYTES:
+                        size += 0 if len(files) > SMALL_FILES else entry.stat(follow_symlinks=False).st_size
+        if len(files) + len(folders) > SMALL_FILES or size > SMALL_BYTES:
             survey.layers.append((f"{self._root}/{top}", top))
         else:
             survey.folders += folders

@@ -90,5 +90,5 @@ class HostTree:
                 os.link(name, target, src_dir_fd=fd, follow_symlinks=False)
             except PermissionError:  # a disk without hard links
                 return False
-        target.chmod(0o600)
+        target.chmod(target.stat().st_mode & 0o777 | 0o600)  # the file may yet be resumed from
         return True

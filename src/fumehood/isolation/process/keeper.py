@@ -105,12 +105,13 @@ class Keeper:
         mapped, go = os.pipe()
         try:
             self._map_trees(plan, trees)
-            pid = syscalls.clone(_NAMESPACES)
+            attaching = "attach_at" in plan
+            pid = syscalls.clone(0 if attaching else _NAMESPACES)
             if pid == 0:
                 try:
                     os.close(go)
                     if os.read(mapped, 1):
-                        launcher.launch(plan, door, errors, trees)
+                        (launcher.attach if attaching else launcher.launch)(plan, door, errors, trees)
                 except OSError as error:
                     _complain(errors, error)
                 finally:
@@ -118,9 +119,9 @@ class Keeper:
             pidfd = os.pidfd_open(pid)
             self._children[pidfd] = pid
             self._poller.register(pidfd, select.POLLIN)
-            if plan["drop_to"]:
+            if plan["drop_to"] and not attaching:
                 _map_users(pid, _identity("uid"), _identity("gid"), privileged=True)
-            else:
+            elif not attaching:
                 _map_users(
                     pid, f"{INSIDE_ID} {os.geteuid()} 1", f"{INSIDE_ID} {os.getegid()} 1", privileged=False
                 )

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 STAGE = "/dev/pts"  # always there, and never itself the source of a mount
 SECCOMP_FD = 5
+ATTACHED = "attached"
 
 
 def launch(plan: dict[str, Any], door: int, errors: int, trees: dict[int, int]) -> NoReturn:
@@ -44,6 +45,22 @@ def launch(plan: dict[str, Any], door: int, errors: int, trees: dict[int, int]) 
     # By descriptor, because the user that we have become may not be able to follow its path.
     os.set_inheritable(6, os.pread(6, 2, 0) == b"#!")  # a wrapper script's interpreter must open it again
     os.execve(6, plan["argv"], {})
+
+
+def attach(plan: dict[str, Any], launcher: int, errors: int, trees: dict[int, int]) -> NoReturn:
+    """Stage one more layer beside a running launcher, and move it into its sandbox."""
+    syscalls.join(launcher, syscalls.NEW_USERS | syscalls.NEW_MOUNTS | syscalls.NEW_PIDS)
+    if child := syscalls.clone(0):  # only a child is in the process namespace, and so in its /proc
+        os.waitpid(child, 0)
+        os._exit(0)
+    _stage(plan["stage"][0], place := f"{STAGE}/late-{os.urandom(4).hex()}", trees.get(0), plan["drop_to"])
+    tree = syscalls.open_tree(place)
+    with open("/proc/1/task/1/children") as children:
+        sandbox = os.open(f"/proc/{children.read().split()[0]}/ns/mnt", os.O_RDONLY)
+    syscalls.join(sandbox, syscalls.NEW_MOUNTS)  # from here on, every path is the sandbox's: import nothing
+    syscalls.attach_tree(tree, plan["attach_at"])
+    os.write(errors, ATTACHED.encode())
+    os._exit(0)
 
 
 def _stage(step: dict[str, Any], place: str, tree: int | None, drop_to: int) -> None:
@@ -80,7 +97,7 @@ def _overlay(lower: str, upper: str, work: str, place: str) -> None:
 
 
 def _copy(source: str, target: str, owner: int) -> None:
-    commands = [["cp", "-RPT", "--reflink=auto", "--preserve=mode,timestamps", "--", source, target]]
+    commands = [["cp", "-RPTu", "--reflink=auto", "--preserve=mode,timestamps", "--", source, target]]
     if owner:
         commands.append(["chown", "-hRP", f"{owner}:{owner}", "--", target])
     for command in commands:

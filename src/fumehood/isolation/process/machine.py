@@ -11,8 +11,9 @@ from typing import Any
 from fumehood.errors import HostError
 from fumehood.gateway.streams import Stream
 from fumehood.isolation.backend import HOME, USER, Backend, BootSpec, Machine, Usage, Volume
-from fumehood.isolation.process import cgroups, host, meter, summon, toolchains
+from fumehood.isolation.process import cgroups, foreign, host, meter, summon, toolchains
 from fumehood.isolation.process.image import CERTIFICATE_ENVIRONMENT, image_for
+from fumehood.isolation.process.launcher import ATTACHED
 from fumehood.isolation.process.plan import Plan, host_volumes, with_interpreter
 from fumehood.policy.actions import Compartment
 from fumehood.record.control import leave_handle
@@ -39,16 +40,17 @@ class _Launched:
         self.door.setblocking(False)
         self.errors.setblocking(False)
         self.pid = 0
-        self._pidfd = -1
+        self.pidfd = -1
         self._launching: asyncio.Task[bool] | None = None
         self._stopping: asyncio.Task[None] | None = None
 
-    async def launch(self, plan: dict[str, Any]) -> bool:
+    async def launch(self, plan: dict[str, Any], beside: int | None = None) -> bool:
+        """With `beside`, it joins that launcher's namespaces and has no door."""
         # Once asked, the keeper starts it; so even a cancelled caller must learn what there is to stop.
-        self._launching = asyncio.create_task(self._launch(plan))
+        self._launching = asyncio.create_task(self._launch(plan, beside))
         return await asyncio.shield(self._launching)
 
-    async def _launch(self, plan: dict[str, Any]) -> bool:
+    async def _launch(self, plan: dict[str, Any], beside: int | None) -> bool:
         import json  # not msgspec: a path need not be UTF-8
 
         reply, far_reply = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -57,11 +59,12 @@ class _Launched:
                 file.write(json.dumps(plan))
                 file.flush()
                 fds = [each.fileno() for each in (file, self.far_door, self.far_errors, far_reply)]
+                fds[1] = fds[1] if beside is None else beside
                 socket.send_fds(summon.keeper()[1], [b"."], fds)  # type: ignore[arg-type]
             await _readable(reply.fileno())
             pid, fds = _receive(reply)
         if fds:
-            self.pid, self._pidfd = int(pid), fds[0]
+            self.pid, self.pidfd = int(pid), fds[0]
         return bool(fds)
 
     def output(self) -> str:
@@ -77,11 +80,11 @@ class _Launched:
     async def _stop(self) -> None:
         if self._launching and not self._launching.done():
             await asyncio.wait([self._launching])
-        if self._pidfd >= 0:
+        if self.pidfd >= 0:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
-            await _readable(self._pidfd)  # the kernel reports it only when all below it have gone
-            os.close(self._pidfd)
+                signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+            await _readable(self.pidfd)  # the kernel reports it only when all below it have gone
+            os.close(self.pidfd)
         self.door.close()
         self.errors.close()
 
@@ -100,14 +103,21 @@ class ProcessMachine(Machine):
         self._image = image_for(spec.home, spec.root_certificate)
         self._launched: dict[Compartment, _Launched] = {}
         self.direct_access = not streams_only
-        self.python = summon.PYTHON
-        self.shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
-
-        tools = toolchains.find(spec.workspace)
+        if spec.system:
+            self.python, self.shell = foreign.python(), foreign.shell(spec.system)
+            tools = toolchains.Toolchains((), {"PATH": foreign.PATH}, {})
+        else:
+            self.python, self.shell = (
+                [summon.PYTHON],
+                "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh",
+            )
+            tools = toolchains.find(spec.workspace)
         identity = {"HOME": HOME, "USER": USER, "LOGNAME": USER, "SHELL": self.shell, "LANG": "C.UTF-8"}
         self.home_files = tools.home_files
         self.environment = identity | CERTIFICATE_ENVIRONMENT | tools.environment
-        self.volumes = host_volumes(spec, with_interpreter(tools.mounts), [self._temp("tmp"), *spec.volumes])
+        self.volumes = host_volumes(
+            spec, with_interpreter(tools.mounts), spec.volumes, foreign.HOST * bool(spec.system)
+        )
         self._shared = [each.source for each in spec.volumes if each.kind == "shared" and not each.read_only]
         (spec.scratch / "disk").mkdir(exist_ok=True)
         self._disk = meter.DiskMeter(str(spec.scratch / "disk"), self._shared)
@@ -128,24 +138,22 @@ class ProcessMachine(Machine):
             available = sorted(os.sched_getaffinity(0))
             self._cpus = set(random.sample(available, min(math.ceil(spec.resources.cpus), len(available))))
 
-    def _temp(self, name: str) -> Volume:
-        return Volume("own", str(self._spec.scratch / "disk" / name), "/tmp")
-
     def browser_command(self) -> list[str]:
         return [host.find_browser()]
 
     async def start(self, compartment: Compartment) -> None:
-        volumes, profile = self.volumes, "sharing" if self._shared else "code"
+        volumes, python = self.volumes, self.python
+        profile = "sharing" if self._shared else "installing" if self._spec.as_root else "code"
         if compartment == "browser":
             folder = os.path.dirname(host.find_browser())
             programs = with_interpreter([] if toolchains.is_within(folder, toolchains.SYSTEM) else [folder])
             fonts = [path for path in ("/var/cache/fontconfig",) if os.path.isdir(path)]
-            spec = self._spec
-            volumes = host_volumes(spec, programs + fonts, [self._temp(f"browser-{os.urandom(4).hex()}")])
-            profile = "browser"
+            temp = Volume("own", str(self._spec.scratch / f"disk/browser-{os.urandom(4).hex()}"), "/tmp")
+            volumes = host_volumes(self._spec, programs + fonts, [temp])
+            profile, python = "browser", [summon.PYTHON]
         plan = Plan(self._spec, self._image, self._drop_to)
         transport = "sockets" if self.direct_access else "streams"
-        arguments = plan.arguments(volumes, nesting=compartment == "browser", transport=transport)
+        arguments = plan.arguments(volumes, python, nesting=compartment == "browser", transport=transport)
         launched = self._launched[compartment] = _Launched()
         started = await launched.launch(
             {
@@ -161,6 +169,18 @@ class ProcessMachine(Machine):
         if not started:
             raise HostError(host.explain_failed_start(launched.output()))
         leave_handle(self._spec.scratch, launched.pid)
+
+    async def attach(self, layer: Volume) -> bool:
+        if not self.direct_access or "code" not in self._launched:
+            return False
+        helper = _Launched()
+        try:
+            plan = Plan(self._spec, self._image, self._drop_to).attachment(layer)
+            if await helper.launch(plan, self._launched["code"].pidfd):
+                await _readable(helper.pidfd)
+            return helper.output() == ATTACHED
+        finally:
+            await helper.stop()
 
     async def connect(self, compartment: Compartment) -> Stream:
         ours, theirs = socket.socketpair()

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from fumehood.isolation.backend import OWN_FILES, WORKSPACE, BootSpec, Volume
-from fumehood.isolation.process import toolchains
+from fumehood.isolation.process import foreign, toolchains
 from fumehood.isolation.process.image import HOSTNAME
 from fumehood.isolation.process.keeper import INSIDE_ID
 from fumehood.isolation.process.launcher import SECCOMP_FD, STAGE
-from fumehood.isolation.process.summon import PYTHON
 from fumehood.isolation.process.toolchains import SYSTEM, is_within
+from fumehood.record.home import real_file, real_folder
 
 _START = (
     f"import sys; sys.path.append('{OWN_FILES}'); import fumehood.guest.supervisor as s; s.main(sys.argv[1])"
@@ -20,10 +20,15 @@ _CPU_FACTS = "/sys/devices/system/cpu"  # numerical libraries refuse to load wit
 _LOCAL_SETTINGS = ("/usr/etc", "/usr/local/etc")  # where a global npmrc and the like keep tokens
 
 
-def host_volumes(spec: BootSpec, programs: Sequence[str], others: Sequence[Volume]) -> tuple[Volume, ...]:
-    """All that a compartment sees of the host, outermost first."""
+def host_volumes(
+    spec: BootSpec, programs: Sequence[str], others: Sequence[Volume], under: str = ""
+) -> tuple[Volume, ...]:
+    """All that a compartment sees of the host, outermost first. The host's programs appear `under` a folder."""
     system = [path for path in (*SYSTEM, _CPU_FACTS) if os.path.isdir(path) and not os.path.islink(path)]
-    volumes = [Volume("shared", path, path, read_only=True) for path in (*system, *programs)]
+    volumes = [
+        Volume("shared", path, under * (path != _CPU_FACTS) + path, read_only=True)
+        for path in (*system, *programs)
+    ]
     volumes += others
     private = [
         str(spec.home),
@@ -37,7 +42,7 @@ def host_volumes(spec: BootSpec, programs: Sequence[str], others: Sequence[Volum
             target = volume.target + path.removeprefix(source)
             if is_within(path, [source]) and all(each.target != target for each in volumes):
                 volumes.append(Volume("hidden", path, target, read_only=True))
-    return tuple(sorted(volumes, key=lambda volume: volume.target.count("/")))
+    return tuple(sorted(volumes, key=lambda volume: volume.target.rstrip("/").count("/")))
 
 
 class Plan:
@@ -71,35 +76,64 @@ class Plan:
             source = self._staged(self.own_folder(Path(volume.source)))
         elif volume.kind == "layer":
             upper = self.own_folder(Path(volume.writes_to))
-            work = self.own_folder(self._spec.scratch / f"work{len(self.stage)}")
+            work = self.own_folder(self._spec.scratch / f"work-{os.path.basename(upper)}")
             source = self._staged(volume.source, upper=upper, work=work, **mapped)
         else:
             source = self._staged(volume.source, **({} if volume.read_only else mapped))
         return ["--ro-bind" if volume.read_only else "--bind", source, volume.target]
 
-    def arguments(self, volumes: Sequence[Volume], *, nesting: bool, transport: str) -> list[str]:
-        inside = str(INSIDE_ID)
+    def _clear_way(self, target: str, volumes: Sequence[Volume], *, is_folder: bool) -> None:
+        """bubblewrap would follow a link on the way to a mount, and a restored tree can hold any."""
+        outer = [each for each in volumes if each.target != target and is_within(target, [each.target])]
+        if outer and (holder := outer[-1]).kind in ("own", "layer"):
+            top = Path(self.own_folder(Path(holder.writes_to or holder.source)))
+            folder, _, name = target.removeprefix(holder.target).rpartition("/")
+            place = real_folder(top, f"{folder}/{name * is_folder}", self._drop_to) / name
+            if not is_folder and not (place.is_file() and not place.is_symlink()):
+                real_file(place.parent, name, b"", self._drop_to)
+
+    def arguments(
+        self, volumes: Sequence[Volume], python: list[str], *, nesting: bool, transport: str
+    ) -> list[str]:
+        system = None if nesting else self._spec.system
+        inside = "0" if system and self._spec.as_root else str(INSIDE_ID)
         argv = ["--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"]
         argv += ["--uid", inside, "--gid", inside, "--hostname", HOSTNAME, "--cap-drop", "ALL"]
         argv += ["--as-pid-1", "--die-with-parent", "--new-session", "--seccomp", str(SECCOMP_FD)]
         argv += [] if nesting else ["--disable-userns"]
+        # bubblewrap's own tmpfs mounts have no size, so they end up read-only.
+        covered = ["/dev"]
+        links = {WORKSPACE: self._spec.workspace} if self._spec.workspace != WORKSPACE and not nesting else {}
+        if system:
+            argv += self._mount(system, covered)
+            foreign.furnish(system, self._image, links, self._drop_to)
+            links = {}
+        else:
+            argv += ["--ro-bind", self._staged(str(self._image / "etc")), "/etc"]
+            links |= {path: os.readlink(path) for path in SYSTEM if os.path.islink(path)} | {
+                "/var/tmp": "/tmp"
+            }
         argv += ["--proc", "/proc", "--dev", "/dev"]
         argv += ["--perms", "1777", "--size", str(self._spec.resources.memory), "--tmpfs", "/dev/shm"]
-        argv += ["--ro-bind", self._staged(str(self._image / "etc")), "/etc"]
         argv += ["--ro-bind", self._staged(str(self._image / "own")), OWN_FILES]
-        # bubblewrap's own tmpfs mounts have no size, so they end up read-only.
-        covered = ["/dev", "/"]
-        for volume in volumes:
+        for volume in (each for each in volumes if each is not system):
+            self._clear_way(volume.target, volumes, is_folder=not os.path.isfile(volume.source))
             argv += self._mount(volume, covered)
-        links = {path: os.readlink(path) for path in SYSTEM if os.path.islink(path)} | {"/var/tmp": "/tmp"}
-        if self._spec.workspace != WORKSPACE and not nesting:
-            links[WORKSPACE] = self._spec.workspace
         for path, target in links.items():
             if not any(is_within(volume.target, [path]) for volume in volumes):
                 argv += ["--symlink", target, path]
-        for path in covered:
+        for path in covered + ["/"] * (not system):
             argv += ["--remount-ro", path]
-        return [*argv, "--chdir", "/", "--", PYTHON, "-I", "-S", "-X", "utf8", "-c", _START, transport]
+        return [*argv, "--chdir", "/", "--", *python, "-I", "-S", "-X", "utf8", "-c", _START, transport]
+
+    def attachment(self, layer: Volume) -> dict[str, Any]:
+        self._mount(layer, [])
+        return {
+            "stage": self.stage,
+            "attach_at": layer.target,
+            "drop_to": self._drop_to,
+            "cgroup_parents": [],
+        }
 
 
 def with_interpreter(programs: Sequence[str]) -> list[str]:

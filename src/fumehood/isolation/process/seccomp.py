@@ -68,7 +68,10 @@ _SET_ID_BITS = 0o6000
 _CREATING = os.O_CREAT | (os.O_TMPFILE & ~os.O_DIRECTORY)
 
 # "sharing" is for a sandbox that writes to host folders, where a set-uid file would be a gift to any user.
-PROFILES = ("code", "sharing", "browser")
+# "installing" is for a pretended root. There is one user inside, so changing to another does nothing.
+PROFILES = ("code", "sharing", "browser", "installing")
+_PRETENDED = """capset chown fchown fchownat lchown setfsgid setfsuid setgid setgroups setregid setresgid setresuid
+    setreuid setuid"""
 
 
 def write_filter(profile: str, path: Path) -> None:
@@ -86,7 +89,10 @@ def write_filter(profile: str, path: Path) -> None:
     with contextlib.suppress(OSError):
         rules.set_attr(seccomp.Attr.CTL_OPTIMIZE, 2)
     for name in " ".join([*_ALLOWED.values(), _NESTED_SANDBOX * (profile == "browser")]).split():
-        add(seccomp.ALLOW, name)
+        add(
+            seccomp.ERRNO(0) if profile == "installing" and name in _PRETENDED.split() else seccomp.ALLOW,
+            name,
+        )
     add(seccomp.ALLOW, "socketpair", seccomp.Arg(0, seccomp.EQ, socket.AF_UNIX))
     for family in _FAMILIES:
         add(seccomp.ALLOW, "socket", seccomp.Arg(0, seccomp.EQ, family))

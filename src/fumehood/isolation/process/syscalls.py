@@ -48,9 +48,18 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
     _checked(_libc.mount(*arguments), f"mount {kind or source}")
 
 
+def join(fd: int, namespaces: int) -> None:
+    _checked(_libc.setns(fd, namespaces), "join namespaces")
+
+
+def open_tree(path: str) -> int:
+    """A detached mount of `path`."""
+    return _syscall(f"open {path}", _OPEN_TREE, _AT_FDCWD, os.fsencode(path), _OPEN_TREE_CLONE | os.O_CLOEXEC)
+
+
 def mapped_tree(path: str, user_namespace: int) -> int:
     """A detached mount of `path` in which owners are translated through a namespace's map."""
-    fd = _syscall(f"open {path}", _OPEN_TREE, _AT_FDCWD, os.fsencode(path), _OPEN_TREE_CLONE | os.O_CLOEXEC)
+    fd = open_tree(path)
     attributes = struct.pack("QQQQ", _MOUNT_ATTR_IDMAP, 0, PRIVATE, user_namespace)
     try:
         _syscall(

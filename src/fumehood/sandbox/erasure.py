@@ -1,0 +1,36 @@
+"""Erases all that is stored of one tenant."""
+
+from fumehood.errors import UsageError
+from fumehood.record.home import discard_folder
+from fumehood.record.store import Store
+from fumehood.record.tenants import OWNER, check_name
+from fumehood.sandbox.runs import open_store
+from fumehood.saved import named, snapshots
+from fumehood.text import some
+from fumehood.workspace.originals import Originals
+
+
+def erase(store: Store, tenant: str, *, force: bool) -> dict[str, int]:
+    runs = store.runs(check_name(tenant, "tenant"))
+    if live := [run.id for run in runs if run.ended is None]:
+        raise UsageError(f"{tenant} has runs that are still going: {some(live)}; stop them first")
+    if tenant == OWNER and not force:
+        raise UsageError(f"the tenant {OWNER} is all of your own work; to erase that, add --force")
+    stored, workspaces = snapshots.every(store.home, tenant), named.every(store.home, tenant)
+    logins = list(store.home.glob(f"logins/{tenant}/*.json"))
+    for each in (*stored, *workspaces):
+        each.remove()  # type: ignore[attr-defined]
+    for kind in ("logins", "snapshots", "workspaces"):
+        if (folder := store.home / kind / tenant).exists():
+            discard_folder(folder)
+    for project in {run.project for run in runs if run.project}:
+        Originals(store.home, project).erase()
+    for run in runs:
+        store.remove(run)
+    store.database.forget_removed()
+    return {"run": len(runs), "snapshot": len(stored), "workspace": len(workspaces), "login": len(logins)}
+
+
+def erase_tenant(tenant: str) -> dict[str, int]:
+    """Erase a tenant's runs, changes, snapshots, named workspaces and logins. Returns how many of each."""
+    return erase(open_store(), tenant, force=False)

@@ -1,0 +1,1 @@
+"""Files that outlive a sandbox: snapshots, templates, named workspaces, and what a run leaves to resume."""
