@@ -152,3 +152,13 @@ def test_a_legible_secret_reaches_no_model(attached, tmp_path, monkeypatch, stat
         attached(path, policy=policy, vision=True)
     assert not list(state.rglob("*.png"))
     assert attached(saved(picture("Password hidden"), path), policy=policy, vision=True)[0].pieces()[0].part
+
+
+@pytest.mark.parametrize("codec", ["libx264", "prores"], ids=["one key frame", "all key frames"])
+def test_a_long_film_is_sampled_throughout(attached, tmp_path, codec):
+    path = recording(tmp_path / "a.mkv", SLIDES, codecs=(codec, ""), seconds=600)
+    [film] = attached(path)[0].attachments
+    assert [(each.start, each.text) for each in film.passages] == [
+        (0, "Open the orders"),
+        (1200, "Press the green button"),
+    ]

@@ -31,6 +31,7 @@ def recording(path, slides=(), sound=None, codecs=("libx264", "aac"), seconds=2,
         track = sound and out.add_stream(codecs[1], rate=48000)
         if film:
             film.codec_context.width, film.codec_context.height = slides[0].size
+            film.codec_context.pix_fmt = film.codec_context.codec.video_formats[0].name
             if rotation:
                 film.set_display_rotation(rotation)
             for slide in slides:

@@ -26,12 +26,9 @@ from fumehood.threads import offload
 
 _MOST_ATTACHMENTS = 32
 _MOST_TEXT = 6000  # characters for all attachments, which leaves a small model room for the page
-_LONGEST_RECORDED_REPLY = 64 << 10
 
 
 class Media(Bound):
-    """Each model call takes `pieces()`, and is put on record by `sending()` and `replied()`."""
-
     def __init__(self, box: AsyncSandbox, choices: Choices | None = None) -> None:
         super().__init__()
         choices = choices or Choices()
@@ -84,34 +81,10 @@ class Media(Bound):
         self._screenshot = found
 
     def pieces(self) -> list[Piece]:
-        """All of it is data from outside: it belongs under its label, never among the instructions."""
+        """For the next model call. All of it is data from outside, and belongs under its label."""
+        self._seen = [*self.attachments, *filter(None, [self._screenshot])]
         texts = sum(bool(each.passages) for each in self.attachments) or 1
-        return [piece for each in self._current() for piece in _pieces(each, _MOST_TEXT // texts)]
-
-    @on_loop
-    async def sending(self, model: str) -> None:
-        """Once the call is allowed, and before it is made."""
-        self._seen = [each for each in self._current() if not each.quarantined]
-        if self._seen:
-            sent = [
-                {"source": each.source, "sha256": each.sha256, "text": bool(each.passages)}
-                | {"parts": [hashlib.sha256(part.data).hexdigest() for part in each.parts]}
-                for each in self._seen
-            ]
-            self._session.recorder.commit("media.sent", model=model, media=sent)
-
-    @on_loop
-    async def replied(self, model: str, reply: str) -> None:
-        """What a model says of a picture or a sound is its reply, and no transcript."""
-        recorder = self._session.recorder
-        if direct := [each.sha256 for each in self._seen if each.parts]:
-            kept = self._session.masker.text(reply)[:_LONGEST_RECORDED_REPLY]
-            recorder.note(
-                "media.reply", model=model, media=direct, **({"reply": kept} if recorder.content else {})
-            )
-
-    def _current(self) -> list[Attachment]:
-        return [*self.attachments, *filter(None, [self._screenshot])]
+        return [piece for each in self._seen for piece in _pieces(each, _MOST_TEXT // texts)]
 
     def _workplace(self) -> Path:
         """In the run's scratch folder, which goes however the run ends."""

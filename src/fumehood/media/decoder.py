@@ -39,7 +39,8 @@ class Decoder:
         """What comes back is as hostile as the file, so it is only ever parsed into `reply`."""
         result = await self.box.exec(
             [PYTHON, "-S", "-P", "-m", f"inside.{script}", msgspec.json.encode(arguments).decode()],
-            env={"PYTHONPATH": self._path},
+            # Threads that spin while they wait are several times slower on a busy machine.
+            env={"PYTHONPATH": self._path, "OMP_WAIT_POLICY": "PASSIVE"},
             limits={"output": _LARGEST_REPLY},
         )
         if result.exit_code:

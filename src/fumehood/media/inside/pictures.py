@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import os
+import statistics
 import subprocess
 from typing import Any
 
@@ -12,7 +13,9 @@ from PIL import Image, ImageChops, ImageStat
 
 from .reply import Unusable
 
-_SMALL = 2000  # Tesseract wants print's resolution, so screen-sized pictures are doubled
+# Tesseract wants print's resolution: screenshots are doubled, and photographs shrunk, towards a page at 400 dpi.
+_MOST_PIXELS_READ = 16_000_000
+_LEAST_CONFIDENCE = 40  # of 100, for a line; a photograph's grain is read as words below it
 _LONGEST_READ = 32_000  # Tesseract's own limit on a side
 _LARGEST_PNG = 1 << 20  # beyond this it is a photograph, and JPEG suits it
 _VISIBLE_CHANGE = 48  # of 255; compression noise stays below it
@@ -76,7 +79,7 @@ def reader(language: str) -> str:
 def read(image: Image.Image, language: str) -> list[dict[str, Any]]:
     """Each line of text, with its region in the picture's own pixels."""
     reader(language)
-    scale = 2 if max(image.size) <= _SMALL else min(1, _LONGEST_READ / max(image.size))
+    scale = min(2, math.sqrt(_MOST_PIXELS_READ / math.prod(image.size)), _LONGEST_READ / max(image.size))
     size = math.ceil(image.width * scale), math.ceil(image.height * scale)
     image.convert("L").resize(size, Image.Resampling.LANCZOS).save("page.pgm")
     table = _tesseract("page.pgm", "-", "-l", language, "tsv").splitlines()
@@ -84,7 +87,8 @@ def read(image: Image.Image, language: str) -> list[dict[str, Any]]:
     lines = []
     for _, group in itertools.groupby(rows, lambda row: (row["block_num"], row["par_num"], row["line_num"])):
         line, *words = group
-        if text := " ".join(word["text"] for word in words).strip():
+        text = " ".join(word["text"] for word in words).strip()
+        if text and statistics.fmean(float(word["conf"]) for word in words) >= _LEAST_CONFIDENCE:
             region = [round(int(line[side]) / scale) for side in ("left", "top", "width", "height")]
             lines.append({"text": text, "region": region})
     return lines

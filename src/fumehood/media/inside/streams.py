@@ -13,7 +13,6 @@ from .reply import Unusable
 DECODER = f"PyAV {av.__version__} (FFmpeg {av.ffmpeg_version_info})"
 _RATE = 16_000  # what speech models take
 _SILENCE = 64  # of 32,768
-_KEY_FRAMES_FROM = 10  # seconds between samples; key frames come at least about so often
 # A playlist or a script would make FFmpeg open other files, and plain text would be drawn as a film.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,wav,w64,mp3,flac,aac,aiff,caf,amr,au,ac3"
 
@@ -50,11 +49,22 @@ def _too_long(most_seconds: int) -> str:
     return f"it is longer than {most_seconds // 60} minutes; attach the part that matters"
 
 
+def _key_frames_suffice(path: str, interval: float) -> bool:
+    """They are far quicker to decode, but a screen recording may have only one."""
+    with _open(path) as container:
+        last_key = 0
+        for packet in container.demux(_film(container)):
+            last_key = (packet.pts or 0) if packet.is_keyframe else last_key
+            if packet.size and (packet.pts is None or (packet.pts - last_key) * packet.time_base > interval):
+                return False
+    return True
+
+
 def frames(path: str, interval: float) -> Iterator[tuple[float, Image.Image]]:
-    """One frame for each interval, and the last."""
+    """One frame for each interval, and the last that was decoded."""
     with _open(path) as container:
         film, start = _film(container), (container.start_time or 0) / av.time_base
-        film.codec_context.skip_frame = "NONKEY" if interval >= _KEY_FRAMES_FROM else "DEFAULT"
+        film.codec_context.skip_frame = "NONKEY" if _key_frames_suffice(path, interval) else "DEFAULT"
         due, passed = 0.0, None
         for frame in container.decode(film):
             passed = frame

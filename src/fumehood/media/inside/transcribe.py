@@ -33,7 +33,7 @@ def transcribe(model: str, weights: str, threads: int) -> dict[str, Any]:
     with wave.open("input") as sound:
         samples = numpy.frombuffer(sound.readframes(sound.getnframes()), "<i2").astype("float32") / 32768
     # Whisper invents words for silence and music, so only what sounds like a voice is given to it.
-    segments, _ = whisper.transcribe(samples, vad_filter=True, condition_on_previous_text=False)
+    segments, _ = whisper.transcribe(samples, beam_size=1, vad_filter=True, condition_on_previous_text=False)
     with Path(model, weights).open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     return {
