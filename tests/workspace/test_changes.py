@@ -5,12 +5,19 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import pexpect
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.shell import CANARY, cli, ok, sh, tree, write
+from support.shell import CANARY, FUMEHOOD, cli, ok, sh, tree, write
 
-from fumehood import ConflictError, Policy, Sandbox, WorkspaceError
+from fumehood import ConflictError, FinishedRun, Policy, Sandbox, WorkspaceError
+from fumehood.workspace.apply import Plan
+from fumehood.workspace.base import FILE, Version
+from fumehood.workspace.changes import Change
+from fumehood.workspace.originals import store_bytes
+
+LINES = "".join(f"line {number}\n" for number in range(1, 21))
 
 
 def run(project, command, policy=None):
@@ -20,9 +27,9 @@ def run(project, command, policy=None):
 
 
 NAMES = st.sampled_from(["a", "b", "d/a", "d/e/f", "a/x", "d", "s p", 'é"q', "-n", "new\nline", "\udcff"])
-TEXT = st.lists(st.sampled_from([b"a\n", b"b\n", b"c\r\n", b"\xff\n", b"\n", b"d", b"\r"]), max_size=14).map(
-    b"".join
-)
+TEXT = st.lists(
+    st.sampled_from([b"a\n", b"b\n", b"c\r\n", b"\xff\n", b"\n", b"d", b"\r", b"\0\1\2"]), max_size=14
+).map(b"".join)
 TREES = st.dictionaries(NAMES, st.tuples(TEXT, st.booleans()) | st.sampled_from(["b", "nowhere"]), max_size=6)
 
 
@@ -39,27 +46,52 @@ def build(folder, files):
     return folder
 
 
-@settings(max_examples=60)
-@given(TREES, TREES)
-def test_apply_and_the_patch_both_give_the_sandboxs_tree(before, after):
+def exactly(folder):
+    """With every mode, and with folders."""
+    return tree(folder), {str(path): path.lstat().st_mode for path in Path(folder).rglob("*")}
+
+
+@st.composite
+def two_trees(draw):
+    """Some of the second's content is the first's, so that there are renames."""
+    before = draw(TREES)
+    moved = st.dictionaries(NAMES, st.sampled_from(list(before.values()) or ["b"]), max_size=3)
+    return before, draw(TREES) | draw(moved)
+
+
+def check_round_trip(trees):
     with tempfile.TemporaryDirectory() as name:
-        project, wanted, patched = (
-            build(Path(name, "p"), before),
-            build(Path(name, "w"), after),
-            build(Path(name, "g"), before),
-        )
+        project, wanted, patched = (build(Path(name, place), trees[place == "w"]) for place in "pwg")
+        start = exactly(project)
         policy = Policy(workspace={"mounts": [{"source": str(wanted), "target": "/wanted"}]})
         box = run(project, "find . -mindepth 1 -delete; cp -a /wanted/. .", policy)
         if patch := box.changes().patch_bytes:
             subprocess.run(["git", "apply", "--whitespace=nowarn"], input=patch, cwd=patched, check=True)
         box.apply()
-        assert tree(project) == tree(wanted) == tree(patched)
+        assert exactly(project)[0] == tree(wanted) == tree(patched)
+        if patch:
+            FinishedRun(box.id).undo()
+        assert exactly(project) == start
+
+
+@settings(max_examples=12)
+@given(two_trees())
+def test_apply_and_the_patch_give_the_sandboxs_tree_and_undo_restores(trees):
+    check_round_trip(trees)
+
+
+@pytest.mark.big
+@settings(max_examples=40)
+@given(two_trees())
+def test_the_same_for_more_trees(trees):
+    check_round_trip(trees)
 
 
 def test_binary_files_and_private_modes(project):
     (project / "app.txt").chmod(0o600)
     box = run(project, "head -c 3M /dev/zero > blob; echo two > app.txt; chmod 6755 blob")
-    assert "Binary files /dev/null and b/blob differ" in box.changes().patch
+    assert "GIT binary patch" in box.changes().patch
+    assert box.changes().readable.endswith("new file mode 100755\nBinary file\n")
     box.apply()
     assert ((project / "blob").read_bytes(), (project / "blob").stat().st_mode & 0o7777) == (
         bytes(3 << 20),
@@ -138,31 +170,6 @@ def test_ignored_changes_are_named_and_come_home_only_when_asked_for(project):
 def test_a_folder_with_sources_is_no_virtualenv(project):
     write(project, {"app/pyvenv.cfg": "", "app/main.py": ""})
     assert [each.path for each in run(project, "echo 1 > app/main.py").changes().files] == ["app/main.py"]
-
-
-@pytest.mark.parametrize(
-    ("command", "branch"),
-    [
-        ("git checkout -qb idea; echo work > app.txt; git commit -qam work; git checkout -q main", "idea"),
-        ("echo work > app.txt; git stash -q", "stash"),
-        (
-            "git checkout -qb idea; echo work > app.txt; git commit -qam work; git checkout -q main; git gc -q",
-            "idea",
-        ),
-    ],
-)
-def test_commits_and_stashes_are_kept_as_data(project, tmp_path, command, branch):
-    sh("git init -q; git add -A; git commit -qm a")
-    said = cli(
-        "exec", "sh", "-c", f"git config uploadpack.packObjectsHook 'touch {tmp_path}/ran'; {command}"
-    ).stderr
-    sh(said.partition("To get them: ")[2])
-    assert (
-        sh(f"git show $(git for-each-ref --format='%(refname)' 'refs/remotes/*/{branch}'):app.txt")
-        == "work\n"
-    )
-    assert not (tmp_path / "ran").exists()
-    assert "has changes waiting" in cli("runs", "rm", "last").stderr
 
 
 def test_a_nul_does_not_hide_a_script_from_the_diff(project):
@@ -258,3 +265,146 @@ def test_with_no_project_only_the_record_is_left(state):
     box = run(None, "echo x > a")
     assert not box.changes()
     assert not (state / "runs").exists()
+
+
+def test_discarding_drops_what_was_kept_for_resuming(project, state):
+    box = run(project, "echo two > app.txt")
+    box.apply()
+    write(state / "runs" / box.id, {"state/home/notes": "x"})
+    assert cli("discard", box.id).returncode == 0
+    assert not (state / "runs" / box.id / "state").exists()
+    assert FinishedRun(box.id[:8]).undo().files == ["app.txt"]
+
+
+@pytest.mark.parametrize("init", ["true", "git init -q --object-format=sha256"])
+def test_a_piped_diff_carries_binaries_and_renames(project, init):
+    write(project, {"logo": bytes(range(256)) * 9, "old name": LINES})
+    sh(init)
+    box = run(project, "head -c 999 /dev/zero >> logo; mv 'old name' new; echo more >> new")
+    assert cli("diff", "--stat").stdout == "modified  logo\nrenamed   old name -> new\n"
+    patch = cli("diff", box.id).stdout
+    assert "rename from old name\nrename to new\n" in patch
+    subprocess.run(["git", "apply"], input=patch.encode(), check=True)
+    assert (project / "logo").read_bytes() == bytes(range(256)) * 9 + bytes(999)
+    assert not box.apply()
+
+
+@pytest.mark.parametrize(
+    ("inside", "meanwhile", "path"),
+    [
+        ("sed -i 2s/line/run/ a", "sed -i 18s/line/mine/ a", "a"),
+        ("mv a b; sed -i 2s/line/run/ b", "sed -i 18s/line/mine/ a", "b"),
+        ("sed -i 2s/line/run/ a", "mkdir d; mv a d/c; sed -i 18s/line/mine/ d/c", "d/c"),
+        ("mv a b; sed -i 2s/line/run/ b", "mv a b; sed -i 18s/line/mine/ b", "b"),
+    ],
+)
+def test_edits_are_merged_through_either_sides_renames(project, inside, meanwhile, path):
+    write(project, {"a": LINES})
+    box = run(project, inside)
+    sh(f"{meanwhile}; chmod 750 $(find . -type f -name '[abc]')")
+    before = exactly(project)
+    assert box.apply().merged == [path]
+    both = LINES.replace("line 2\n", "run 2\n").replace("line 18", "mine 18")
+    assert tree(project) == {"app.txt": (b"one\n", False), path: (both.encode(), True)}
+    FinishedRun(box.id).undo()
+    assert exactly(project) == before
+
+
+def test_a_similar_file_that_was_always_there_is_no_rename(project):
+    write(project, {"a": LINES, "twin": LINES, "a.bak": LINES, ".gitignore": "*.bak"})
+    box = run(project, "echo more >> a")
+    sh("rm a; touch twin a.bak")
+    with pytest.raises(ConflictError, match="a: you deleted it") as caught:
+        box.apply()
+    assert caught.value.paths == ("a",)
+
+
+def test_a_change_of_line_endings_is_no_conflict(project):
+    write(project, {"a": LINES})
+    box = run(project, "sed -i 2s/line/run/ a")
+    write(project, {"a": LINES.replace("\n", "\r\n")})
+    box.apply()
+    assert (project / "a").read_bytes() == LINES.replace("line 2\n", "run 2\n").replace("\n", "\r\n").encode()
+
+
+EDITS = st.dictionaries(st.integers(0, 11), st.sampled_from([b"", b"x\n", b"y\nz\n", b"\xff\n"]), max_size=3)
+
+
+@settings(max_examples=80)
+@given(EDITS, EDITS)
+def test_merges_agree_with_git(mine, theirs):
+    texts = [b"".join(each.get(at, b"%d\n" % (at % 7)) for at in range(12)) for each in (mine, {}, theirs)]
+    with tempfile.TemporaryDirectory() as name:
+        blobs = write(Path(name), {"p/f": texts[0], "start": texts[1], "run": texts[2]})
+        by_git = subprocess.run(
+            ["git", "merge-file", "-p", "p/f", "start", "run"], cwd=name, capture_output=True
+        )
+        plan = Plan(f"{name}/p", blobs)
+        plan.add([Change(b"f", *(Version(FILE, *store_bytes(blobs, [text])) for text in texts[1:]))])
+        if by_git.returncode:
+            with pytest.raises(ConflictError):
+                plan.swaps("")
+        else:
+            assert (
+                (blobs / plan.edits["f"].after.digest).read_bytes() if plan.swaps("") else texts[0]
+            ) == by_git.stdout
+
+
+def test_conflicts_can_be_written_between_markers(project):
+    box = run(project, "echo theirs > app.txt")
+    sh("echo mine > app.txt")
+    assert "resolve the conflicts" in cli("apply", box.id, "--markers").stderr
+    assert (project / "app.txt").read_text() == "<<<<<<< yours\nmine\n=======\ntheirs\n>>>>>>> run\n"
+
+
+def test_undo_never_loses_later_edits(project):
+    write(project, {"a": LINES})
+    sh("mkdir -m 700 empty")
+    box = run(project, "sed -i 2s/line/run/ a; echo new > new; echo x > empty/x")
+    assert cli("apply", "--undo", box.id).returncode == 2
+    box.apply(skip=["new"])
+    sh("sed -i 18s/line/mine/ a")
+    assert box.apply().files == ["new"]
+    sh("echo mine >> new")
+    before = exactly(project)
+    refused = cli("apply", "--undo", box.id)
+    assert (refused.returncode, "new: you changed it" in refused.stderr, exactly(project)) == (
+        1,
+        True,
+        before,
+    )
+    assert cli("apply", "--undo", box.id, "--skip", "new").returncode == 0
+    assert (project / "a").read_text() == LINES.replace("line 18", "mine 18")
+    assert ((project / "new").read_text(), list((project / "empty").iterdir())) == ("new\nmine\n", [])
+    assert box.apply(skip=["new"]).files == ["a", "empty/x"]
+    assert cli("runs", "verify", box.id).returncode == 0
+
+
+def at_a_terminal(script):
+    return pexpect.spawn(FUMEHOOD[0], [*FUMEHOOD[1:], "exec", "sh", "-c", script], timeout=60)
+
+
+def test_exec_offers_the_diff_and_the_apply(project, monkeypatch):
+    monkeypatch.delenv("CI", raising=False)
+    assert "decide later" not in cli("exec", "sh", "-c", "echo two > app.txt", stdin="a\n").stderr
+    shell = at_a_terminal("echo two > app.txt; exit 3")
+    for expected, answer in (("decide later", "d"), (r"(?s)\+two.*decide later", "a")):
+        shell.expect(expected)
+        assert (project / "app.txt").read_text() == "one\n"
+        shell.sendline(answer)
+    shell.expect(pexpect.EOF)
+    assert (shell.wait(), (project / "app.txt").read_text()) == (3, "two\n")
+
+
+def test_keys_from_before_the_offer_do_not_answer_it(project, monkeypatch):
+    monkeypatch.delenv("CI", raising=False)
+    shell = at_a_terminal("echo two > app.txt; echo a > /dev/tty; echo ready; read line")
+    shell.delaybeforesend = None
+    shell.expect("ready")
+    shell.send("\na\na\n")
+    shell.expect("changed in the copy")
+    shell.send("a\na")
+    shell.expect("decide later")
+    shell.sendline("")
+    shell.expect("the changes wait")
+    assert (shell.wait(), (project / "app.txt").read_text()) == (0, "one\n")

@@ -1,6 +1,5 @@
 """What the owner is told about a run: what stayed out, what was refused, and what changed."""
 
-import shlex
 from collections.abc import Iterator, Mapping
 
 from fumehood.record.refusals import refusals_of
@@ -43,15 +42,6 @@ def beside_the_files(store: Store, run: Run, *, ignored: bool = True) -> Iterato
         if event["behind"] and ignored:
             remedy = f"To bring one home: fumehood apply {run.id} --include PATH"
             yield f"ignored files changed, and stay behind: {some(event['behind'])}. {remedy}"
-        for kept in event["commits"]:
-            fetch = [
-                "git",
-                *["-C", kept["folder"]] * bool(kept["folder"]),
-                "fetch",
-                kept["fetch_from"],
-                f"refs/heads/*:refs/remotes/{run.id}/*",
-            ]
-            yield f"commits were made on {some(kept['branches'])}. To get them: {one_line(shlex.join(fetch), 2000)}"
         if event["private"] and event["count"]:
             yield f"the changed files may hold private data from {some(event['private'])}"
 
@@ -76,6 +66,10 @@ def troubles(store: Store, run: Run) -> Iterator[str]:
 def changes(store: Store, run: Run) -> Iterator[str]:
     yield from beside_the_files(store, run)
     files, name = count(run.changed_files, "file"), run.id
+    for event in store.events(run, "changes") if run.changes == "pending" else ():
+        for kept in event["commits"]:
+            place = f" in {one_line(kept['folder'])}" * bool(kept["folder"])
+            yield f"commits were made on {some(kept['branches'])}{place}; fumehood apply {name} brings them as a branch"
     if not run.changed_files:
         return
     if run.changes == "pending":

@@ -3,20 +3,25 @@
 import asyncio
 import os
 import tempfile
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
 
-from fumehood.errors import RecordError, UsageError
+from fumehood.errors import RecordError, UsageError, WorkspaceError
 from fumehood.isolation.guest import Entry, Guest
 from fumehood.sandbox.results import Applied, ChangedFile, Changes
+from fumehood.sandbox.runs import open_store
 from fumehood.threads import offload
 from fumehood.workspace.changes import Change, ChangeSet
 from fumehood.workspace.kept import Kept, mask
 from fumehood.workspace.patch import patch
+from fumehood.workspace.renames import renames
 
 if TYPE_CHECKING:
     from fumehood.sandbox.session import Session
+    from fumehood.workspace.bundles import Addition, Runner
+    from fumehood.workspace.homecoming import Outcome
 
 _T = TypeVar("_T")
 
@@ -44,8 +49,66 @@ def apply_run(kept: Kept, **options: Unpack[ApplyOptions]) -> Applied:
 
 
 def _bring_home(kept: Kept, chosen: list[Change], options: ApplyOptions) -> Applied:
-    kept.apply(options.get("include", ()), options.get("skip", ()))
-    return Applied([change.path for change in chosen])
+    from fumehood.workspace.homecoming import Homecoming
+
+    if not chosen and kept.run.changes != "pending":
+        return Applied()
+    with_commits = options.get("commits", True)
+    arrivals = kept.arrivals(_git_sandbox) if with_commits else []
+    commits_wait = not with_commits and bool(kept.waiting_commits())
+    markers = options.get("markers", False)
+    return _applied(Homecoming(kept).apply(chosen, arrivals, markers=markers, commits_wait=commits_wait))
+
+
+def added_by_commits(kept: Kept) -> "list[Addition]":
+    """All text that the waiting commits add, also what a later one removes. With any, it starts a sandbox."""
+    return [addition for arrival in kept.arrivals(_git_sandbox) for addition in arrival.additions]
+
+
+def undo_run(kept: Kept, skip: Sequence[str] = ()) -> Applied:
+    from fumehood.workspace.homecoming import Homecoming
+
+    if not kept.receipts():
+        raise WorkspaceError(f"run {kept.run.id} has no apply to undo")
+    return _applied(Homecoming(kept).undo(skip))
+
+
+def _applied(outcome: "Outcome") -> Applied:
+    plan, branches = outcome.plan, [branch.name for branch in outcome.branches]
+    return Applied(sorted(plan.edits), plan.merged, plan.marked, plan.followed, branches, outcome.notes)
+
+
+def _git_sandbox(mounts: Mapping[str, str]) -> "AbstractContextManager[Runner]":
+    from fumehood.sandbox.gitbox import git_sandbox
+
+    return git_sandbox(mounts)
+
+
+class FinishedRun:
+    """The changes of a run that has ended, by its id, a unique prefix, or "last". Its methods block."""
+
+    def __init__(self, run: str) -> None:
+        store = open_store()
+        self.id = Kept(store, store.find(run)).run.id
+
+    def _kept(self) -> Kept:
+        store = open_store()
+        return Kept(store, store.find(self.id))
+
+    def changes(self) -> Changes:
+        kept = self._kept()
+        return _report(kept.changes(), kept.blobs, kept.run.project)
+
+    def apply(self, **options: Unpack[ApplyOptions]) -> Applied:
+        """Bring them home. On ConflictError, nothing was changed."""
+        return apply_run(self._kept(), **options)
+
+    def undo(self, *, skip: Sequence[str] = ()) -> Applied:
+        """Take them out again, and keep the edits made since. On ConflictError, nothing was changed."""
+        return undo_run(self._kept(), skip)
+
+    def discard(self) -> None:
+        self._kept().discard()
 
 
 class GuestTree:
@@ -78,10 +141,22 @@ class GuestTree:
         return False
 
 
-def _report(changes: ChangeSet, blobs: Path) -> Changes:
+def changed_files(changes: ChangeSet, blobs: Path) -> list[ChangedFile]:
+    moves = renames(changes.files, blobs)
+    sources = {move.source for move in moves.values()}
+    return [
+        ChangedFile(change.path, "renamed", os.fsdecode(moves[change.name].source))
+        if change.name in moves
+        else ChangedFile(change.path, change.kind)
+        for change in changes.files
+        if change.name not in sources
+    ]
+
+
+def _report(changes: ChangeSet, blobs: Path, project: str | None) -> Changes:
     return Changes(
-        [ChangedFile(change.path, change.kind) for change in changes.files],
-        b"".join(patch(changes, blobs)),
+        changed_files(changes, blobs),
+        b"".join(patch(changes, blobs, project)),
         {os.fsdecode(name): reason for name, reason in changes.left.items()},
         [change.path for change in changes.behind],
     )
@@ -101,11 +176,11 @@ async def changes_of(session: "Session") -> Changes:
     def so_far() -> Changes:
         with tempfile.TemporaryDirectory(dir=run.scratch) as blobs:
             mask(changes := workspace.changes(Path(blobs), tree), Path(blobs), session.masker)
-            return _report(changes, Path(blobs))
+            return _report(changes, Path(blobs), workspace.path)
 
     def at_the_end() -> Changes:
         kept = kept_of(session)
-        return _report(kept.changes(), kept.blobs)
+        return _report(kept.changes(), kept.blobs, kept.run.project)
 
     if not session.error:
         tree = None if session.machine.direct_access else GuestTree(session.guest, workspace.path)

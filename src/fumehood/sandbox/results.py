@@ -1,5 +1,6 @@
 """What the SDK's calls return."""
 
+import re
 from typing import Any, Literal
 
 import msgspec
@@ -66,7 +67,8 @@ class FileInfo(msgspec.Struct, frozen=True):
 
 class ChangedFile(msgspec.Struct, frozen=True):
     path: str
-    kind: Literal["added", "deleted", "modified"]
+    kind: Literal["added", "deleted", "modified", "renamed"]
+    source: str | None = None  # the old path of a renamed file
 
 
 class Changes(msgspec.Struct, frozen=True):
@@ -78,6 +80,11 @@ class Changes(msgspec.Struct, frozen=True):
     @property
     def patch(self) -> str:
         return self.patch_bytes.decode(errors="replace")
+
+    @property
+    def readable(self) -> str:
+        """The patch for a person or a model: binary files are named, and their content is left out."""
+        return re.sub(r"(?m)^index .*\nGIT binary patch\n(?:(?:.+\n)+\n){2}", "Binary file\n", self.patch)
 
     def __bool__(self) -> bool:
         return bool(self.files)

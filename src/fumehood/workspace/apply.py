@@ -1,170 +1,217 @@
-"""Brings changes home. It never writes through a link, into .git, or over the owner's own edits."""
+"""Works out what bringing changes home means for the project as it is now. Nothing here writes to it."""
 
 import contextlib
-import hashlib
 import os
 import stat
+from collections.abc import Mapping
 from pathlib import Path
 
 from fumehood.errors import ConflictError, WorkspaceError
-from fumehood.text import one_line, some
-from fumehood.workspace.base import EXECUTABLE, LINK, Version, git_mode
-from fumehood.workspace.changes import Change, is_git_name, link_stays_inside
-from fumehood.workspace.trees import chunks_of, opened
+from fumehood.text import one_line
+from fumehood.workspace import present
+from fumehood.workspace.base import EXECUTABLE, LINK, Version
+from fumehood.workspace.changes import LARGEST_TEXT, Change
+from fumehood.workspace.journal import Edit, Swap, fingerprint, mark
+from fumehood.workspace.merge import merge
+from fumehood.workspace.originals import store_bytes
+from fumehood.workspace.present import Found
+from fumehood.workspace.renames import LARGEST_COMPARED, paired, renames
 
-_OTHER = Version(0, "", 0)  # something that is neither version
-
-
-def _measure(name: str, folder: int | None) -> Version:
-    info = os.lstat(name, dir_fd=folder)
-    if not (stat.S_ISLNK(info.st_mode) or stat.S_ISREG(info.st_mode)):
-        return _OTHER
-    is_link = stat.S_ISLNK(info.st_mode)
-    digest = hashlib.sha256()
-    for chunk in [os.fsencode(os.readlink(name, dir_fd=folder))] if is_link else chunks_of(name, folder):
-        digest.update(chunk)
-    return Version(git_mode(info.st_mode), digest.hexdigest(), info.st_size)
+_MOST_NAMED = 20
+_MOST_NEWCOMERS = 20_000  # searched for a file that the owner has renamed
 
 
-class Application:
-    """Everything is checked before anything is written. Cut short, it can be run again to finish."""
+def _parents(path: str) -> list[str]:
+    """From the top down."""
+    return [path[:at] for at, letter in enumerate(path) if letter == "/"]
 
-    def __init__(self, project: str, changes: list[Change], blobs: Path) -> None:
+
+def _mode(model: Found | None, version: Version | None) -> int | None:
+    """A private file stays private."""
+    if not (model and model.version and version) or LINK in (model.version.mode, version.mode):
+        return None
+    mode = model.info.st_mode & 0o777
+    if model.version.mode == version.mode:
+        return mode
+    return mode | (mode & 0o444) >> 2 if version.mode == EXECUTABLE else mode & 0o666
+
+
+class Plan:
+    """Every version that it names is a file in `blobs`, the owner's own and the merged ones included."""
+
+    def __init__(self, project: str, blobs: Path, *, markers: bool = False) -> None:
+        if os.path.realpath(project) != project or not os.path.isdir(project):
+            raise WorkspaceError(f"the project {one_line(project)} has been moved or removed; put it back")
+        self.edits: dict[str, Edit] = {}
+        self.merged: list[str] = []
+        self.marked: list[str] = []
+        self.followed: dict[str, str] = {}
+        self.folders: dict[str, int] = {}
         self._project = project
-        self._changes = changes
         self._blobs = blobs
-        self._deleted = {change.path for change in changes if change.new is None}
+        self._markers = markers
+        self._conflicts: dict[str, str] = {}
+        self._found: dict[str, Found | None] = {}
+        self._modes: Mapping[str, int | None] = {}
 
-    def run(self) -> None:
-        if os.path.realpath(self._project) != self._project or not os.path.isdir(self._project):
-            raise WorkspaceError(
-                f"the project {one_line(self._project)} has been moved or removed; put it back"
-            )
-        try:
-            for change in self._changes:
-                self._check(change)
-            now = [(change, self._current(change)) for change in self._changes]
-            if conflicts := [change.path for change, found in now if found not in (change.old, change.new)]:
-                raise ConflictError(
-                    f"nothing was applied, because you have changed these since the run began: {some(conflicts, 20)}. "
-                    "Set your edits aside and apply again, or leave those files with --skip PATH"
-                )
-            due = [change for change, found in now if found != change.new]
-            for change in due:
-                self._check_writable(change.path)
-            for change in sorted(due, key=lambda change: change.new is not None):
-                if change.new:
-                    self._write(change, change.new)
-                else:
-                    self._delete(change.path)
-        except OSError as error:
-            raise WorkspaceError(
-                f"cannot apply {one_line(str(error.filename))}: {error.strerror}; mend that and apply again"
-            ) from None
+    def _now(self, path: str) -> Found | None:
+        if path not in self._found:
+            self._found[path] = present.measure(self._project, path)
+        return self._found[path]
 
-    def _check(self, change: Change) -> None:
-        """The collector has checked this already; but what it stored could have been edited since."""
-        sound = not any(part in ("", ".", "..") or is_git_name(part) for part in change.path.split("/"))
-        if sound and change.new:
-            blob = self._blobs / change.new.digest
-            sound = blob.is_file() and _measure(str(blob), None).digest == change.new.digest
-            if sound and change.new.mode == LINK:
-                sound = link_stays_inside(change.path, os.fsdecode(blob.read_bytes()))
-        if not sound:
-            raise WorkspaceError(
-                f"the stored change to {one_line(change.path)} is damaged; nothing was applied"
-            )
+    def _version(self, path: str) -> Version | None:
+        return found.version if (found := self._now(path)) else None
 
-    def _check_writable(self, path: str) -> None:
-        folder = next(each for each in Path(self._project, path).parents if each.is_dir())
-        if not os.access(folder, os.W_OK):
-            raise WorkspaceError(f"nothing was applied, because you cannot write to {one_line(str(folder))}")
+    def _read(self, version: Version) -> bytes:
+        return (self._blobs / version.digest).read_bytes()
 
-    def _current(self, change: Change) -> Version | None:
-        folder, _, name = change.path.rpartition("/")
-        try:
-            with opened(self._project, folder) as fd:
-                found = _measure(name, fd)
-        except FileNotFoundError:
-            return None
-        except NotADirectoryError:  # a file or a link is in the way; that is fine only if it is to go
-            parents = Path(change.path).parents
-            return (
-                None if change.new is None or any(str(each) in self._deleted for each in parents) else _OTHER
-            )
-        if found is _OTHER and os.path.isdir(top := f"{self._project}/{change.path}"):
-            return None if change.new is None or self._will_be_empty(top) else _OTHER
-        return found
+    def add(
+        self, changes: list[Change], started_with: bytes = b"", modes: Mapping[str, int | None] = {}
+    ) -> None:
+        """`modes` are the permission bits to restore."""
+        self._modes = modes
+        by_name, moves = {change.name: change for change in changes}, renames(changes, self._blobs)
+        sources = {move.source for move in moves.values()}
+        theirs = self._renamed_by_owner(changes, started_with)
+        for change in changes:
+            if change.name in moves:
+                self._move(by_name[moves[change.name].source], change)
+            elif change.name not in sources:
+                self._change(theirs.get(change.path, change.path), change)
+        self.followed |= theirs
 
-    def _will_be_empty(self, top: str) -> bool:
-        return all(
-            self._will_be_empty(entry.path)
-            if entry.is_dir(follow_symlinks=False)
-            else os.path.relpath(entry.path, self._project) in self._deleted
-            for entry in os.scandir(top)
+    def _renamed_by_owner(self, changes: list[Change], started_with: bytes) -> dict[str, str]:
+        gone = {
+            each.name: each.old for each in changes if each.old and each.new and not self._version(each.path)
+        }
+        ours, sizes, come = {each.path for each in changes}, {each.size for each in gone.values()}, {}
+        found = present.newcomers(self._project, started_with) if gone else ()
+        for _, path in zip(range(_MOST_NEWCOMERS), found, strict=False):
+            with contextlib.suppress(OSError):
+                size = os.lstat(f"{self._project}/{path}").st_size
+                if (
+                    path not in ours
+                    and (size <= LARGEST_COMPARED or size in sizes)
+                    and (version := self._version(path))
+                ):
+                    come[os.fsencode(path)] = version
+        pairs = paired(
+            gone,
+            come,
+            lambda name: self._read(gone[name]),
+            lambda name: b"".join(present.content(self._project, os.fsdecode(name))),
         )
+        return {os.fsdecode(move.source): os.fsdecode(name) for name, move in pairs.items()}
 
-    def _delete(self, path: str) -> None:
-        folder, _, name = path.rpartition("/")
-        with opened(self._project, folder) as fd:
-            os.unlink(name, dir_fd=fd)
-        with contextlib.suppress(OSError):  # as git does, up to the first folder that is not empty
-            while folder:
-                folder, _, name = folder.rpartition("/")
-                with opened(self._project, folder) as fd:
-                    os.rmdir(name, dir_fd=fd)
+    def _change(self, path: str, change: Change) -> None:
+        mine = self._version(path)
+        if mine in (change.old, change.new):
+            self._set(path, change.new, self._now(path), change)
+        elif not mine:
+            self._conflicts[path] = "you deleted it"
+        elif not change.new:
+            self._conflicts[path] = "you changed it, and it is to be deleted"
+        elif merged := self._merge(path, path, change.old, change.new):
+            self._set(path, merged, self._now(path), change)
 
-    def _make_folders(self, folder: str) -> None:
-        above, _, name = folder.rpartition("/")
-        if folder and not os.path.lexists(f"{self._project}/{folder}"):
-            self._make_folders(above)
-            with opened(self._project, above) as fd:
-                os.mkdir(name, dir_fd=fd)
-                _inherit_owner(name, fd, os.fstat(fd))
+    def _move(self, source: Change, target: Change) -> None:
+        """The owner's edits go with the file."""
+        assert source.old and target.new
+        mine, there = self._version(source.path), self._version(target.path)
+        if mine == source.old and not there:
+            self._set(source.path, None, None, source)
+            self._set(target.path, target.new, self._now(source.path), target)
+        elif mine == source.old or (not mine and there == target.new):
+            self._change(source.path, source)
+            self._change(target.path, target)
+        elif not mine and there:  # the owner made the same move
+            self._change(target.path, Change(target.name, source.old, target.new))
+        elif not mine:
+            self._conflicts[source.path] = f"you removed it, and it is to become {one_line(target.path)}"
+        elif there:
+            self._conflicts[target.path] = f"you made it, and {one_line(source.path)} is to become it"
+        elif merged := self._merge(source.path, target.path, source.old, target.new):
+            self._set(source.path, None, None, source)
+            self._set(target.path, merged, self._now(source.path), target)
 
-    def _write(self, change: Change, version: Version) -> None:
-        path = change.path
-        folder, _, name = path.rpartition("/")
-        self._make_folders(folder)
-        partial = f".fumehood-{os.urandom(4).hex()}"
-        with opened(self._project, folder) as fd:
-            try:
-                before = os.lstat(name, dir_fd=fd)
-            except FileNotFoundError:
-                before = os.fstat(fd)
-            try:
-                self._create(partial, fd, version, before, 0o700 if change.owner_only else 0o777)
-                _inherit_owner(partial, fd, before)
-                if os.path.isdir(top := f"{self._project}/{path}") and not os.path.islink(top):
-                    for empty, _, _ in os.walk(top, topdown=False):
-                        os.rmdir(empty)
-                os.rename(partial, name, src_dir_fd=fd, dst_dir_fd=fd)
-            except BaseException:
-                with contextlib.suppress(OSError):
-                    os.unlink(partial, dir_fd=fd)
-                raise
+    def _merge(self, path: str, target: str, old: Version | None, new: Version) -> Version | None:
+        mine = self._preserve(path)
+        assert mine
+        mode = mine.mode if old and old.mode == new.mode else new.mode
+        start = old or Version(new.mode, *store_bytes(self._blobs, []))
+        if LINK not in (mine.mode, start.mode, new.mode):
+            if mine.digest == new.digest or (old and old.digest in (mine.digest, new.digest)):
+                taken = new if mine.digest == start.digest else mine
+                self.merged += [target] * (Version(mode, taken.digest, taken.size) != new)
+                return Version(mode, taken.digest, taken.size)
+            if max(mine.size, start.size, new.size) <= LARGEST_TEXT:
+                texts = self._read(mine), self._read(start), self._read(new)
+                for markers in [False] * bool(old) + [True] * self._markers:
+                    if (text := merge(*texts, self._blobs, markers=markers)) is not None:
+                        (self.marked if markers else self.merged).append(target)
+                        return Version(mode, *store_bytes(self._blobs, [text]))
+        self._conflicts[path] = "your edits overlap" if old else "you made a different one"
+        return None
 
-    def _create(self, name: str, folder: int, version: Version, before: os.stat_result, widest: int) -> None:
-        blob = self._blobs / version.digest
-        if version.mode == LINK:
-            return os.symlink(blob.read_bytes(), name, dir_fd=folder)
-        executable = version.mode == EXECUTABLE
-        fd = os.open(
-            name,
-            os.O_WRONLY | os.O_CREAT | os.O_EXCL,
-            widest if executable else widest & 0o666,
-            dir_fd=folder,
-        )
-        with open(fd, "wb") as file:
-            if stat.S_ISREG(before.st_mode):  # a private file stays private
-                mode = before.st_mode & 0o777
-                if git_mode(before.st_mode) != version.mode:
-                    mode = mode | (mode & 0o444) >> 2 if executable else mode & 0o666
-                os.fchmod(fd, mode)
-            return file.writelines(chunks_of(blob))
+    def _preserve(self, path: str) -> Version | None:
+        """Keep the owner's version, for an undo."""
+        version = self._version(path)
+        if not version or (self._blobs / version.digest).exists():
+            return version
+        if store_bytes(self._blobs, present.content(self._project, path))[0] != version.digest:
+            raise ConflictError(f"nothing was changed, because {one_line(path)} is being written; try again")
+        return version
 
+    def _set(self, path: str, version: Version | None, model: Found | None, change: Change) -> None:
+        if self._version(path) != version:
+            found = self._now(path)
+            had = stat.S_IMODE(found.info.st_mode) if found and found.version else None
+            mode = self._modes.get(path) if version == change.new else None
+            mode = _mode(model, version) if mode is None else mode
+            self.edits[path] = Edit(path, self._preserve(path), version, had, mode, change.owner_only)
 
-def _inherit_owner(name: str, folder: int, model: os.stat_result) -> None:
-    """Under sudo, the project stays its owner's."""
-    if os.geteuid() == 0:
-        os.chown(name, model.st_uid, model.st_gid, dir_fd=folder, follow_symlinks=False)
+    def swaps(self, remedy: str) -> list[Swap]:
+        """The fewest renames that make the edits. Raises ConflictError, with every conflict that there is."""
+        roots = {path: self._root(path) for path in self.edits}
+        replaced = set(roots.values())
+        swaps: dict[str, Swap] = {}
+        for path, edit in self.edits.items():
+            root = next((each for each in _parents(path) if each in replaced), roots[path])
+            if root not in swaps:
+                swaps[root] = Swap(root, fingerprint(self._project, root), [])
+                self._check_room(root)
+            swaps[root].edits.append(edit)
+            if edit.after and (above := next((p for p in _parents(path) if self._will_be_file(p)), None)):
+                self._conflicts[path] = f"{one_line(above)} is to be a file"
+        if self._conflicts:
+            named = [f"\n  {one_line(path)}: {why}" for path, why in sorted(self._conflicts.items())]
+            more = f"\n  and {len(named) - _MOST_NAMED:,} more" * (len(named) > _MOST_NAMED)
+            error = ConflictError(
+                f"nothing was changed, because of conflicts:{''.join(named[:_MOST_NAMED])}{more}\n{remedy}"
+            )
+            error.paths = tuple(sorted(self._conflicts))
+            raise error
+        return list(swaps.values())
+
+    def _will_be_file(self, path: str) -> bool:
+        return path in self.edits and self.edits[path].after is not None
+
+    def _root(self, path: str) -> str:
+        """The first step of the path that is not a folder now."""
+        for folder in _parents(path):
+            if folder not in self.folders:
+                info = present.look(self._project, folder)
+                if not (info and present.is_folder(info)):
+                    return folder
+                self.folders[folder] = stat.S_IMODE(info.st_mode)
+        return path
+
+    def _check_room(self, root: str) -> None:
+        """All that a swap takes away must be accounted for, and still as it was measured."""
+        for path, info in present.walk(self._project, root):
+            if present.is_folder(info):
+                self.folders[path] = stat.S_IMODE(info.st_mode)
+            elif not (path in self.edits and (found := self._now(path)) and found.version):
+                self._conflicts.setdefault(root, "something of yours is in the way")
+            elif mark(path, found.info) != mark(path, info):
+                self._conflicts[path] = "it is being written"

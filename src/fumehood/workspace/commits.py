@@ -1,7 +1,7 @@
 """Keeps the commits and stashes that were made inside, as a repository that holds data and nothing else.
 
-Only objects and refs are taken, by name, and its settings are ours; so the owner can fetch from it as from
-any stranger's repository.
+Only objects and refs are taken, by name, and its settings are ours. The objects are still unchecked, so
+git reads them only in a sandbox (bundles.py).
 """
 
 import contextlib
@@ -11,6 +11,8 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
+
 from fumehood.workspace.project import read_small
 from fumehood.workspace.trees import HostTree
 
@@ -18,6 +20,20 @@ _OBJECT = r"[0-9a-f]{2}/[0-9a-f]{38,62}|pack/pack-[0-9a-f]{40,64}\.(pack|idx)"
 _HASH = rb"(?:[0-9a-f]{40}|[0-9a-f]{64})"
 _REF = rb"refs/(?:heads/[^\x00-\x20~^:?*\[\\\x7f]+|stash)"
 _MOST_REFS, _DEEPEST, _LARGEST = 10_000, 20, 16 << 20
+_NO_BRANCH_NAME = re.compile(rb"\.\.|/[./]|@\{|\.lock(/|$)|[./]$")
+_LISTING = "branches"
+
+
+class Listing(msgspec.Struct):
+    tips: dict[bytes, str]  # by branch
+    checked_out: bytes  # the branch that the sandbox's files belong to
+    started_at: list[str]  # the commits that branches were at when the run began
+    git_folder: bytes  # the real one
+    format: int = 1
+
+    @staticmethod
+    def load(repository: Path) -> "Listing":
+        return msgspec.msgpack.decode((repository / _LISTING).read_bytes(), type=Listing)
 
 
 def _files(tree: HostTree, folder: str, depth: int) -> Iterator[str]:
@@ -49,7 +65,7 @@ def heads(tree: HostTree, git: str) -> dict[bytes, bytes]:
         name = b"refs/heads/detached" if path == f"{git}/HEAD" else os.fsencode(path.removeprefix(f"{git}/"))
         if re.fullmatch(_REF, name) and re.fullmatch(_HASH, value := _read(tree, path).strip()):
             found[name] = value
-    return found
+    return {name: value for name, value in found.items() if not _NO_BRANCH_NAME.search(name)}
 
 
 def keep(
@@ -87,4 +103,10 @@ def keep(
     (target / "objects/info/alternates").write_bytes(os.fsencode(store) + b"\n")
     if shallow := read_small(f"{store}/../shallow"):
         (target / "shallow").write_bytes(shallow)
-    return sorted(os.fsdecode(name.removeprefix(b"refs/heads/")) for name in branches)
+    tips = {name.removeprefix(b"refs/heads/"): value.decode() for name, value in sorted(branches.items())}
+    current = _read(tree, f"{git}/HEAD").strip().partition(b"ref: refs/heads/")[2][:4096] or b"detached"
+    listing = Listing(
+        tips, current, [value.decode() for value in before.values()], os.fsencode(os.path.dirname(store))
+    )
+    (target / _LISTING).write_bytes(msgspec.msgpack.encode(listing))
+    return list(map(os.fsdecode, tips))

@@ -1,17 +1,28 @@
 """Changes as a patch in git's format."""
 
+import base64
 import difflib
+import functools
+import hashlib
+import os
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from fumehood.errors import WorkspaceError
 from fumehood.workspace.base import LINK, Version
 from fumehood.workspace.changes import LARGEST_TEXT, ChangeSet
+from fumehood.workspace.renames import renames
+from fumehood.workspace.trees import chunks_of
 
 _MOST_COMPARED = 20_000  # lines; difflib is quadratic, so a larger rewrite is shown as one hunk
 _CONTEXT = 3
+_MOST_BINARY = 16 << 20  # bytes in one patch, unless more is asked for
+_ROW = 52  # bytes of a binary patch to a line, whose first letter gives their number
+_LENGTHS = b" ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 _LINE = rb"[^\n]*\n|[^\n]+"
 _PRINTABLE = bytes(range(32, 127)) + b"\t\n\r"
 
@@ -82,30 +93,111 @@ def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[bytes]:
                 yield from _marked(b"+", new[new_start:new_end])
 
 
-def _file(blobs: Path, name: bytes, old: Version | None, new: Version | None) -> Iterator[bytes]:
-    a, b = _quoted(b"a/", name), _quoted(b"b/", name)
-    yield b"diff --git %s %s\n" % (a, b)
-    if old and new:
-        if old.mode != new.mode:
-            yield b"old mode %o\nnew mode %o\n" % (old.mode, new.mode)
-    elif only := old or new:
-        yield b"%s file mode %o\n" % (b"deleted" if old else b"new", only.mode)
-    a, b = a if old else b"/dev/null", b if new else b"/dev/null"
-    if old and new and old.digest == new.digest:
-        return
-    if (lines := _lines(blobs, old, new)) is None:
-        yield b"Binary files %s and %s differ\n" % (a, b)
-    elif lines[0] != lines[1]:
-        yield b"--- %s%s\n+++ %s%s\n" % (a, b"\t" * (b" " in a), b, b"\t" * (b" " in b))
-        yield from _hunks(*lines)
+def _deflated(path: Path | None) -> Iterator[bytes]:
+    packer = zlib.compressobj()
+    yield from map(packer.compress, chunks_of(path) if path else ())
+    yield packer.flush()
 
 
-def patch(changes: ChangeSet, blobs: Path) -> Iterator[bytes]:
-    for change in changes.files:
-        old, new = (
-            replace(each, digest=changes.masked.get(each.digest, each.digest)) if each else None
-            for each in (change.old, change.new)
+def _rows(data: bytes) -> bytes:
+    rows = (data[at : at + _ROW] for at in range(0, len(data), _ROW))
+    return b"".join(b"%c%s\n" % (_LENGTHS[len(row)], base64.b85encode(row, pad=True)) for row in rows)
+
+
+def _literal(path: Path | None) -> Iterator[bytes]:
+    yield b"literal %d\n" % (path.stat().st_size if path else 0)
+    left = b""
+    for piece in _deflated(path):
+        left += piece
+        if whole := len(left) - len(left) % _ROW:
+            yield _rows(left[:whole])
+            left = left[whole:]
+    yield _rows(left) + b"\n"
+
+
+class _Writer:
+    def __init__(self, blobs: Path, project: str | None, room: float) -> None:
+        self._blobs = blobs
+        self._project = project
+        self._room = room
+
+    @functools.cached_property
+    def _algorithm(self) -> str:
+        from fumehood.workspace.branches import Repository
+
+        try:
+            return Repository(self._project).object_format() if self._project else "sha1"
+        except WorkspaceError:  # a folder without git
+            return "sha1"
+
+    def _name(self, path: Path | None) -> bytes:
+        """git checks a binary file against its object's name."""
+        digest = hashlib.new(self._algorithm, usedforsecurity=False)
+        if path is None:
+            return b"00" * digest.digest_size
+        digest.update(b"blob %d\0" % path.stat().st_size)
+        for chunk in chunks_of(path):
+            digest.update(chunk)
+        return digest.hexdigest().encode()
+
+    def _binary(self, old: Version | None, new: Version | None) -> Iterator[bytes]:
+        before, after = (self._blobs / each.digest if each else None for each in (old, new))
+        yield b"index %s..%s\nGIT binary patch\n" % (self._name(before), self._name(after))
+        yield from _literal(after)
+        yield from _literal(before)
+
+    def file(
+        self, source: bytes, name: bytes, old: Version | None, new: Version | None, similarity: int = 0
+    ) -> Iterator[bytes]:
+        a, b = _quoted(b"a/", source), _quoted(b"b/", name)
+        yield b"diff --git %s %s\n" % (a, b)
+        if old and new:
+            if old.mode != new.mode:
+                yield b"old mode %o\nnew mode %o\n" % (old.mode, new.mode)
+        elif only := old or new:
+            yield b"%s file mode %o\n" % (b"deleted" if old else b"new", only.mode)
+        if similarity:
+            names = _quoted(b"", source), _quoted(b"", name)
+            yield b"similarity index %d%%\nrename from %s\nrename to %s\n" % (similarity, *names)
+        a, b = a if old else b"/dev/null", b if new else b"/dev/null"
+        if old and new and old.digest == new.digest:
+            return
+        if (lines := _lines(self._blobs, old, new)) is not None:
+            if lines[0] != lines[1]:
+                yield b"--- %s%s\n+++ %s%s\n" % (a, b"\t" * (b" " in a), b, b"\t" * (b" " in b))
+                yield from _hunks(*lines)
+        elif (size := sum(each.size for each in (old, new) if each)) <= self._room:
+            self._room -= size
+            yield from self._binary(old, new)
+        else:
+            yield b"Binary files %s and %s differ\n" % (a, b)
+
+
+def patch(
+    changes: ChangeSet, blobs: Path, project: str | None = None, binary: float | None = None
+) -> Iterator[bytes]:
+    """`binary` is how many bytes of binary files to carry; any others are only named."""
+
+    def shown(version: Version | None) -> Version | None:
+        return (
+            replace(version, digest=changes.masked.get(version.digest, version.digest)) if version else None
         )
-        swapped = old and new and (old.mode == LINK) != (new.mode == LINK)
-        for pair in [(old, None), (None, new)] if swapped else [(old, new)]:
-            yield from _file(blobs, change.name, *pair)
+
+    writer = _Writer(blobs, project, _MOST_BINARY if binary is None else binary)
+    moves, by_name = renames(changes.files, blobs), {change.name: change for change in changes.files}
+    # git apply does not see that a renamed link has made room for a folder.
+    folders = {os.fsencode(each) for change in changes.files if moves for each in Path(change.path).parents}
+    links = {name for name, change in by_name.items() if change.old and change.old.mode == LINK}
+    moves = {
+        name: move for name, move in moves.items() if not (move.source in links and move.source in folders)
+    }
+    sources = {move.source for move in moves.values()}
+    for change in changes.files:
+        name, old, new = change.name, shown(change.old), shown(change.new)
+        if move := moves.get(name):
+            yield from writer.file(move.source, name, shown(by_name[move.source].old), new, move.similarity)
+        elif old and new and (old.mode == LINK) != (new.mode == LINK):
+            yield from writer.file(name, name, old, None)
+            yield from writer.file(name, name, None, new)
+        elif name not in sources:
+            yield from writer.file(name, name, old, new)
