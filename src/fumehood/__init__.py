@@ -33,13 +33,15 @@ if TYPE_CHECKING:
     from fumehood.policy.model import Policy
     from fumehood.sandbox.asynchronous import AsyncSandbox
     from fumehood.sandbox.blocking import Pool, Sandbox
+    from fumehood.sandbox.changes import FinishedRun
     from fumehood.sandbox.erasure import erase_tenant
     from fumehood.sandbox.pool import AsyncPool
-    from fumehood.sandbox.results import Changes, PythonResult, Result
+    from fumehood.sandbox.results import Applied, Changes, PythonResult, Result
     from fumehood.saved.snapshots import Snapshot
     from fumehood.workflows.review import AsyncReview, Review
 
 __all__ = [
+    "Applied",
     "Approval",
     "ApprovalError",
     "AsyncPool",
@@ -49,6 +51,7 @@ __all__ = [
     "Changes",
     "ConflictError",
     "FileError",
+    "FinishedRun",
     "FumehoodError",
     "HeldError",
     "HostError",
@@ -80,6 +83,7 @@ __all__ = [
 ]
 
 _MODULES = {"Policy": "policy.model", "Sandbox": "sandbox.blocking", "AsyncSandbox": "sandbox.asynchronous"}
+_MODULES |= {"Applied": "sandbox.results", "FinishedRun": "sandbox.changes"}
 _MODULES |= {"Approval": "gateway.approvals", "Job": "gateway.job"}
 _MODULES |= dict.fromkeys(("Changes", "PythonResult", "Result"), "sandbox.results")
 _MODULES |= dict.fromkeys(("AsyncReview", "Review"), "workflows.review")

@@ -114,7 +114,8 @@ def test_publish(project):
         run.terminate()
 
 
-def test_an_interactive_shell(project):
+def test_an_interactive_shell(project, monkeypatch):
+    monkeypatch.delenv("CI", raising=False)
     shell = pexpect.spawn(FUMEHOOD[0], [*FUMEHOOD[1:], "exec"], dimensions=(30, 100), timeout=20)
     shell.expect_exact("(fumehood)")
     shell.setwinsize(50, 132)
@@ -128,6 +129,8 @@ def test_an_interactive_shell(project):
     shell.expect_exact("\x1b[1m130")
     assert b"\x1b]52" not in shell.before
     shell.expect_exact("1 file changed")
+    shell.expect_exact("decide later")
+    shell.sendline("")
     shell.expect(pexpect.EOF)
     assert shell.wait() == 4
 

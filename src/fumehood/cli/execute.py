@@ -74,6 +74,10 @@ def exec_command(
     run = store.find(box.id)
     for line in summary.after(store, run):
         say(line)
+    if run.changes == "pending" and terminal.is_interactive():
+        from fumehood.cli.offer import offer
+
+        offer(store, run)
     return (
         code
         if run.exit_code is None or (code == COULD_NOT_RUN and run.status == "finished")

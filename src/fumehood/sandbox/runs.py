@@ -101,6 +101,7 @@ def _live(store: Store) -> Path:
 def open_store() -> Store:
     """The store, after winding up every run whose owner has died."""
     store = Store()
+    kept.recover(store)
     live = _live(store)
     if others := set(os.listdir(live)) - _ours:
         with Lock(live):
