@@ -112,22 +112,23 @@ async def test_the_agents_of_a_run_share_a_job(net, shop):
     assert len({box.id for box in client.sandboxes}) == 2
 
 
-@pytest.mark.parametrize("workspace", [None])
-async def test_a_paused_run_resumes_with_its_files_and_its_marks(net, shop, project, workspace):
+@pytest.mark.parametrize("place", [{}, {"workspace": "."}, {"named_workspace": "notes"}])
+async def test_a_paused_run_resumes_with_its_files_and_its_marks(net, shop, project, place):
     @function_tool(needs_approval=True)
     def pause() -> str:
         return "go on"
 
     model = scripted(
-        shell(f"echo kept > note; ln -s /usr/bin/env link; {STATUS}{net.a.url}"),
+        shell(f"echo kept > note; {STATUS}{net.a.url}"),
         ("pause", {}),
-        shell(f"./link cat note; {STATUS}{net.b.url}"),
+        shell(f"cat note; {STATUS}{net.b.url}"),
     )
-    agent = SandboxAgent(name="A", model=model, tools=[pause])
-    paused = await run(agent, FumehoodSandboxClient(shop(), workspace))
+    manifest = Manifest(entries={"note": File(content=b"as given")})
+    agent = SandboxAgent(name="A", model=model, tools=[pause], default_manifest=manifest)
+    paused = await run(agent, FumehoodSandboxClient(shop(), **place))
     state = await RunState.from_json(agent, json.loads(json.dumps(paused.to_state().to_json())))
     state.approve(state.get_interruptions()[0])
-    said = outputs(await run(agent, FumehoodSandboxClient(shop(), workspace), state))
+    said = outputs(await run(agent, FumehoodSandboxClient(shop(), **place), state))
     assert "\nkept\n403\n" in said[-1]
 
 
@@ -159,12 +160,12 @@ async def test_a_snapshot_fills_an_empty_sandbox_and_never_a_project(project, tm
     manifest = Manifest(entries={"passing": File(content=b"", ephemeral=True)})
     spec = LocalSnapshotSpec(base_path=tmp_path / "snapshots")
     async with await FumehoodSandboxClient().create(snapshot=spec, manifest=manifest) as first:
-        await first.exec("touch made")
+        await first.exec("ln -s /usr/bin/ls made")
     async with await FumehoodSandboxClient().create(snapshot=first.state.snapshot) as second:
-        assert (await second.exec("ls -A")).stdout == b"made\n"
-    with pytest.raises(UsageError, match="replace the project"):
+        assert (await second.exec("./made -A")).stdout == b"made\n"
+    with pytest.raises(UsageError, match="replace the workspace"):
         await FumehoodSandboxClient(workspace=project).create(snapshot=first.state.snapshot)
-    with pytest.raises(UsageError, match="replace the project"):
+    with pytest.raises(UsageError, match="had no workspace"):
         await FumehoodSandboxClient(workspace=project).resume(first.state)
 
 

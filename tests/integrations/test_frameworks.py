@@ -54,7 +54,7 @@ def test_the_newest_deepagents(suite):
 
 
 def test_the_openai_agents_sdk(suite):
-    suite("openai_agents", passes=8)
+    suite("openai_agents", passes=10)
 
 
 def test_the_adapters_fit_the_frameworks_types():

@@ -17,6 +17,7 @@ from fumehood.policy.model import Policy
 from fumehood.sandbox.asynchronous import AsyncSandbox
 from fumehood.sandbox.files import StrPath
 from fumehood.sandbox.options import Options
+from fumehood.text import one_line
 
 
 def _check(manifest: Manifest) -> None:
@@ -40,10 +41,14 @@ class FumehoodSandboxClient(BaseSandboxClient[None]):
         exposed_ports: Sequence[int] = (),
         **flags: Unpack[Options],
     ) -> None:
+        if flags.get("resume") and workspace is None:
+            raise UsageError("resume needs the run's project as well; give it as the workspace")
         self.job = flags["job"] = flags.get("job") or Job()
         self.sandboxes: list[AsyncSandbox] = []  # in order; a closed one still has its changes and refusals
         self._policy = policy
         self._project = None if workspace is None else os.path.realpath(workspace)
+        # Where fumehood keeps the files itself, the SDK's archive of them would be a second, stale copy.
+        self._place = self._project or flags.get("named_workspace")
         self._ports = tuple(exposed_ports)
         self._flags = flags
 
@@ -56,21 +61,19 @@ class FumehoodSandboxClient(BaseSandboxClient[None]):
     ) -> SandboxSession:
         manifest, ident = manifest or Manifest(), uuid.uuid4()
         saved = resolve_snapshot(snapshot, str(ident))
-        if self._project and not await self._is_restorable(saved):
-            saved = resolve_snapshot(
-                None, str(ident)
-            )  # the run keeps the changes; no copy of it all is needed
-            if manifest.root == WORKSPACE:
-                manifest = manifest.model_copy(update={"root": self._project})
-        return await self._session(FumehoodSessionState(session_id=ident, manifest=manifest, snapshot=saved))
+        if self._place and not await self._is_restorable(saved):
+            saved = resolve_snapshot(None, str(ident))
+        if self._project and manifest.root == WORKSPACE:
+            manifest = manifest.model_copy(update={"root": self._project})
+        state = FumehoodSessionState(session_id=ident, manifest=manifest, snapshot=saved, place=self._place)
+        return await self._session(state)
 
     async def resume(self, state: SandboxSessionState) -> SandboxSession:
         if not isinstance(state, FumehoodSessionState):
             raise UsageError(f"this is the state of a {state.type} session; resume it with that client")
-        if self._project and state.run and not await self._is_restorable(state.snapshot):
-            raise UsageError(
-                f"a paused run over a project cannot go on; `fumehood diff {state.run}` has its work"
-            )
+        if state.place != self._place:
+            theirs = one_line(state.place or "no workspace")
+            raise UsageError(f"that session had {theirs}; resume it with a client that has the same")
         self.job.state.private.update(state.private)
         return await self._session(state)
 
@@ -80,11 +83,14 @@ class FumehoodSandboxClient(BaseSandboxClient[None]):
     async def _session(self, state: FumehoodSessionState) -> SandboxSession:
         _check(state.manifest)
         state.exposed_ports = self._ports
-        if (restores := await self._is_restorable(state.snapshot)) and self._project:
-            raise UsageError("restoring a snapshot would replace the project; drop it, or the workspace")
+        if (restores := await self._is_restorable(state.snapshot)) and self._place:
+            raise UsageError("restoring a snapshot would replace the workspace; drop one of them")
         if restores or state.manifest.entries:
             self.job.state.holds_files = True  # they are as private as a project's
-        self.sandboxes.append(box := AsyncSandbox(self._policy, self._project, **self._flags))
+        flags = self._flags.copy()
+        if self._project and state.run:
+            flags.update({"resume": state.run, "snapshot": None})
+        self.sandboxes.append(box := AsyncSandbox(self._policy, self._project, **flags))
         return self._wrap_session(FumehoodSession(box, state))
 
     async def delete(self, session: SandboxSession) -> SandboxSession:

@@ -41,6 +41,7 @@ class FumehoodSessionState(SandboxSessionState):
     type: Literal["fumehood"] = "fumehood"
     format: Literal[1] = 1
     run: str | None = None
+    place: str | None = None  # the project or the named workspace
     private: list[str] = []  # the job's marks, which must follow the files into another process
 
 
@@ -55,6 +56,7 @@ class FumehoodSession(BaseSandboxSession):
     def __init__(self, box: AsyncSandbox, state: FumehoodSessionState) -> None:
         self.box = box
         self.state = state
+        self._set_start_state_preserved(bool(state.place and state.run))  # or the manifest would undo edits
         self._started = False
         self._env: dict[str, str] = {}
         self._running: dict[int, tuple[Running, bool]] = {}  # and whether it has a terminal
