@@ -1,16 +1,18 @@
 """Measures fumehood, with its defaults on, beside its peers. Start it with benchmarks/run."""
 
 import contextlib
+import itertools
 import json
 import os
 import shlex
 import statistics
 import sys
+import time
 from pathlib import Path
 
-from stage import HERE, HOST, LARGE_BYTES, PEER_PYTHON, PEERS, Stage, median_seconds, output, running
+from stage import HERE, HOST, LARGE_BYTES, PEER_PYTHON, PEERS, Stage, big_project_at, median_seconds, output, running
 
-from fumehood import Policy, Sandbox
+from fumehood import Policy, Pool, Sandbox
 
 FUMEHOOD = Path(sys.executable).with_name("fumehood")
 REQUESTS, IDLE = 16000, 200
@@ -161,7 +163,49 @@ def memory(stage):
     report(f"PSS of one idle sandbox of {IDLE}, owner included", "MiB", ours, peers)
 
 
+def timed_from(pool, work, rounds):
+    """Seconds from asking for a sandbox to the work's result, each time with the pool full and at rest."""
+    times = []
+    for _ in range(rounds):
+        while pool.warm < pool.size:
+            time.sleep(0.01)
+        time.sleep(0.05)
+        started = time.perf_counter()
+        with pool.acquire() as box:
+            work(box)
+            times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+def warm_command(stage):
+    with Pool(size=2, allow=HOST) as pool:
+        ours = 1000 * timed_from(pool, lambda box: box.exec(["/bin/true"]), 101)
+    others = json.loads(output(PEER_PYTHON, HERE / "landlock_peers.py"))
+    peers = {f"{name}, cold": (1000 * seconds, 2 if name == "sandlock" else 1) for name, seconds in others.items()}
+    report("From a warm pool to a first command's result", "ms", ours, peers)
+
+
+def big_project(stage):
+    project, rounds = big_project_at(Path.home() / "big"), itertools.count()
+    cp = median_seconds(lambda: output("cp", "-a", project / "src", Path.home() / f"copy{next(rounds)}"), 7)
+    (project / "src/0/0.py").write_text("edited\n")
+    status = median_seconds(lambda: output("git", "-C", project, "status"), 21)
+    starts, diffs = [], []
+    for _ in range(8):
+        started = time.perf_counter()
+        with Sandbox(workspace=project) as box:
+            starts.append(time.perf_counter() - started)
+            box.exec("echo more >> src/1/1.py")
+            assert "+more" in box.changes().patch
+            diffs.append(median_seconds(box.changes, 5))
+            box.discard()
+    ours = 1000 * statistics.median(starts[1:])
+    report("Start over 5,000 sources and 100,000 ignored files", "ms", ours, {"cp -a": (1000 * cp, 0.5)})
+    report("Its diff after one edit", "ms", 1000 * statistics.median(diffs), {"git status": (1000 * status, 0.5)})
+
+
 ROWS = {"1": command_line, "2": library, "3": live_command, "4": requests, "5": downloads, "6": memory}
+ROWS |= {"11": warm_command, "13": big_project}
 
 with contextlib.ExitStack() as stack:
     stage = Stage(stack)

@@ -89,3 +89,17 @@ class Stage:
 
     def srt(self, *, inspect):
         return [SRT, "--settings", self.srt_settings(inspect=inspect)]
+
+
+def big_project_at(project):
+    """A git checkout with 5,000 sources of 4 KiB, and 100,000 ignored files."""
+    for top, folders, files, size in (("src", 250, 20, 4096), ("node_modules", 5000, 20, 64)):
+        for folder in range(folders):
+            (project / top / str(folder)).mkdir(parents=True)
+            for file in range(files):
+                (project / top / f"{folder}/{file}.py").write_text(f"# {folder} {file}\n" * (size // 9))
+    (project / ".gitignore").write_text("node_modules\n")
+    for command in ("init -q", "add -A", "-c user.name=a -c user.email=a@a.test commit -qm first"):
+        output("git", "-C", project, *command.split())
+    time.sleep(2.1)  # a file changed just now is read anew each time, by git and by fumehood
+    return project

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from tools import AgentBrowser, Fumehood, Playwright, PlaywrightMcp, lines, running
 
+from fumehood import Pool
+
 PEERS = (AgentBrowser, PlaywrightMcp, Playwright)
 PAGES = {
     "login form": "/login",
@@ -66,6 +68,20 @@ def measure(kind, port):
             assert "Not pressed" in kind(stack, port).open("/login")
             starts.append(1000 * (time.perf_counter() - started))
     return found | {"cold": statistics.median(starts)}
+
+
+def from_a_pool(port):
+    times = []
+    with Pool(Fumehood.policy(port), size=1, browser=True) as pool:
+        for _ in range(ROUNDS):
+            while not pool.warm:
+                time.sleep(0.01)
+            time.sleep(0.3)
+            started = time.perf_counter()
+            with pool.acquire() as box:
+                assert "Not pressed" in box.browser.open(f"http://bench.test:{port}/login").observe().text
+                times.append(1000 * (time.perf_counter() - started))
+    return statistics.median(times)
 
 
 def row(*cells):
@@ -128,6 +144,7 @@ def report(ours, peers):
         report_sizes(page, ours, peers)
     cold = {kind: found["cold"] for kind, found in peers.items()}
     compare("Cold start to the first observation", "ms", ours["cold"], cold, 1, Playwright)
+    compare("From a warm pool to the first observation", "ms", ours["warm"], cold, 4, AgentBrowser)
 
 
 def main():
@@ -137,7 +154,7 @@ def main():
     with running(sys.executable, Path(__file__).resolve().with_name("pages.py")) as server:
         port = int(next(lines(server)))
         os.chdir(Path.home())  # Playwright MCP writes its snapshots where it runs
-        report(measure(Fumehood, port), {kind: measure(kind, port) for kind in PEERS})
+        report(measure(Fumehood, port) | {"warm": from_a_pool(port)}, {kind: measure(kind, port) for kind in PEERS})
 
 
 if __name__ == "__main__":

@@ -43,11 +43,14 @@ def lines(process):
 class Fumehood:
     name = "fumehood"
 
+    @staticmethod
+    def policy(port):
+        """`localhost` would be the sandbox's own, so the server gets a name."""
+        return Policy(network={"allow": [f"bench.test:{port}"], "resolve": {"bench.test": "127.0.0.1"}})
+
     def __init__(self, stack, port):
-        # `localhost` would be the sandbox's own, so the server gets a name.
-        place = f"bench.test:{port}"
-        policy = Policy(network={"allow": [place], "resolve": {"bench.test": "127.0.0.1"}})
-        self.box, self.base, self.page = stack.enter_context(Sandbox(policy)), f"http://{place}", None
+        self.box = stack.enter_context(Sandbox(self.policy(port)))
+        self.base, self.page = f"http://bench.test:{port}", None
 
     def open(self, path):
         if self.page:

@@ -94,6 +94,7 @@ def real_file(top: Path, path: str, content: bytes, owner: int | None) -> Path:
     remove_tree(file) if file.is_dir() and not file.is_symlink() else file.unlink(missing_ok=True)
     file.write_bytes(content)
     file.chmod(0o644)
+    os.utime(file, (0, 0))  # so that it is never taken for a sandbox's work
     os.chown(file, owner or -1, owner or -1)
     return file
 

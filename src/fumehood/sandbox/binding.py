@@ -20,6 +20,7 @@ from fumehood.saved.snapshots import Launch
 from fumehood.saved.start import Start
 from fumehood.threads import offload
 from fumehood.workspace.copy import Workspace
+from fumehood.workspace.project import read_small
 
 # npm would post the dependency list for an audit, which no preset allows.
 QUIET_TOOLS = {"npm_config_audit": "false", "npm_config_update_notifier": "false", "UV_LINK_MODE": "copy"}
@@ -29,7 +30,8 @@ _MOST_WITHHELD = 1000
 def furnish(home: Path, machine: Machine, workspace: Workspace, boundary: Boundary) -> None:
     files = machine.home_files | boundary.planted_files
     if workspace.survey and workspace.survey.git_identity:
-        files[".gitconfig"] = workspace.survey.git_identity
+        identity, restored = workspace.survey.git_identity, read_small(f"{home}/.gitconfig") or b""
+        files[".gitconfig"] = identity + restored.replace(identity, b"")
     for name, content in files.items():
         real_file(home, name, content, machine.file_owner)
 

@@ -238,15 +238,15 @@ def folders_of(names: Iterable[bytes]) -> set[bytes]:
     return found
 
 
-def was_written(tree: Tree, folder: str, since_ns: int) -> bool:
+def was_written(tree: Tree, folder: str, since_ns: int, *, by_any_time: bool = False) -> bool:
     """Whether a layer's folder of writes holds more than caches. Where it is a whole copy, times tell."""
     with contextlib.suppress(OSError):
         for entry in tree.list(folder):
             if entry.name in project.CACHES:
                 continue
             if not stat.S_ISDIR(entry.mode):
-                if entry.mtime_ns >= since_ns - 10**7:
+                if entry.mtime_ns >= since_ns - 10**7 or (by_any_time and entry.ctime_ns > since_ns):
                     return True
-            elif folder.count("/") > DEEPEST or was_written(tree, f"{folder}{entry.name}/", since_ns):
+            elif folder.count("/") > DEEPEST or was_written(tree, f"{folder}{entry.name}/", since_ns, by_any_time=by_any_time):
                 return True
     return False
