@@ -93,3 +93,10 @@ def test_without_content_only_its_hash_is_held(after, attached, net, state, path
     assert not list(state.rglob("*.png"))
     with pytest.raises(MediaError, match="in quarantine"):
         attached(path, vision=True)
+
+
+def test_it_is_held_for_its_own_tenant_alone(after, attached, net, path):
+    after(lambda box: box.exec(f"curl {net.b.url}"), tenant="acme")
+    assert attached(path, vision=True)[0].pieces()[0].part
+    with pytest.raises(MediaError, match="in quarantine"):
+        after(None, tenant="acme")

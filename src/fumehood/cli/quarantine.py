@@ -23,13 +23,16 @@ def list_held(as_json: bool) -> None:
     if as_json:
         return show_json(
             [
-                msgspec.structs.asdict(each) | {"id": each.id, "path": str(quarantine.place(each.sha256))}
+                msgspec.structs.asdict(each) | {"id": each.id, "path": str(quarantine.place(each.id))}
                 for each in held
             ]
         )
     if not held:
         return say("nothing is in quarantine")
-    return table(("ID", "RUN", "SOURCE", "DENIED"), ((e.id, e.run, e.source, e.action) for e in held))
+    return table(
+        ("ID", "RUN", "TENANT", "SOURCE", "DENIED"),
+        ((e.id, e.run, e.tenant, e.source, e.action) for e in held),
+    )
 
 
 @quarantine_command.command("release")

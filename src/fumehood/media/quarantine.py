@@ -1,6 +1,7 @@
 """Media that a model had seen when it tried something that was denied. It outlives its run's retention."""
 
 import contextlib
+import hashlib
 import time
 from pathlib import Path
 
@@ -15,8 +16,14 @@ _FORMAT = 1
 _NOTE = "note.json"
 
 
+def id_of(tenant: str, sha256: str) -> str:
+    """One tenant neither blocks another's file nor learns that it was used."""
+    return hashlib.sha256(f"{tenant} {sha256}".encode()).hexdigest()[:16]
+
+
 class Held(msgspec.Struct, frozen=True, kw_only=True):
     format: int = _FORMAT
+    tenant: str
     sha256: str
     source: str
     run: str
@@ -26,7 +33,7 @@ class Held(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def id(self) -> str:
-        return self.sha256[:12]
+        return id_of(self.tenant, self.sha256)
 
 
 def is_the_agents(action: Action) -> bool:
@@ -47,18 +54,18 @@ class Quarantine:
     def __init__(self, home: Path) -> None:
         self._folder = home / "quarantine"
 
-    def place(self, sha256: str) -> Path:
-        return self._folder / sha256
+    def place(self, ident: str) -> Path:
+        return self._folder / ident
 
     def hold(self, held: Held, files: Path) -> None:
         """Moves the run's copies here, if it kept any."""
-        with building(self.place(held.sha256)) as folder:
+        with building(self.place(held.id)) as folder:
             (folder / _NOTE).write_bytes(msgspec.json.encode(held))
             with contextlib.suppress(FileNotFoundError):
                 files.rename(folder / "files")
 
-    def get(self, sha256: str) -> Held | None:
-        note = self.place(sha256) / _NOTE
+    def get(self, ident: str) -> Held | None:
+        note = self.place(ident) / _NOTE
         try:
             held = msgspec.json.decode(note.read_bytes(), type=Held)
         except FileNotFoundError:
@@ -75,11 +82,11 @@ class Quarantine:
         return sorted(filter(None, notes), key=lambda held: -held.time)
 
     def find(self, prefix: str) -> Held:
-        found = [held for held in self.all() if prefix and held.sha256.startswith(prefix)]
+        found = [held for held in self.all() if prefix and held.id.startswith(prefix)]
         if len(found) != 1:
             problem = "more than one item in quarantine starts" if found else "nothing in quarantine starts"
             raise UsageError(f"{problem} with {one_line(prefix)!r}; `fumehood quarantine list` shows them")
         return found[0]
 
     def remove(self, held: Held) -> None:
-        remove_tree(self.place(held.sha256))
+        remove_tree(self.place(held.id))

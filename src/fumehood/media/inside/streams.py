@@ -94,7 +94,8 @@ def save_sound(path: str, name: str, most_seconds: int) -> dict[str, Any] | None
                 out.writeframesraw(samples)
             if out.getnframes() > (most_seconds + 1) * _RATE:
                 raise Unusable(_too_long(most_seconds))
-        source = f"{track.codec_context.name}, {track.sample_rate} Hz, {track.layout.name}"
+        codec = track.codec_context
+        source = f"{codec.name}, {codec.sample_rate} Hz, {codec.layout.name}"
         return {"converted": f"from {source} to WAV, {_RATE} Hz, mono"} if is_heard else None
 
 
