@@ -226,8 +226,11 @@ class Tab:
             )
         await self.until(lambda: not self.frames.main.loading, timeout)
 
+    @property
+    def shows_gateway_reply(self) -> bool:
+        return bool(self._gateway_reply)
+
     def raise_if_refused(self, lines: list[str]) -> None:
-        """For a document that is the gateway's own reply."""
         if self._gateway_reply:
             said = " ".join(line for line in lines if line != "```").removeprefix("fumehood: ")
             raise (RefusedError if self._gateway_reply == "refused" else BrowserError)(one_line(said, 1000))

@@ -1,0 +1,145 @@
+"""Finds and reads `*_test.md` files."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+from markdown_it import MarkdownIt
+
+from fumehood.agents.files import read_text
+from fumehood.errors import UsageError
+from fumehood.text import one_line
+
+_MOST_STEPS, _MOST_IMPORTS, _DEEPEST = 2000, 1000, 30
+_FRONT = re.compile(r"\A\s*---[ \t]*\n(.*?\n)??(?:---|\.\.\.)[ \t]*(?:\n|\Z)", re.DOTALL)
+_ITEM = re.compile(r"(\s*)(?:[-*+\u2022\u2013]|\d{1,9}[.)])\s+(?:\[[ xX]\]\s+)?(\S.*)")
+_IMPORT = re.compile(r"(?i)@import\s+(\S.*)")
+_RULE = re.compile(r"[-*_\s]+")
+_COMMENT = re.compile(r"<!--.*?-->")
+_QUOTES = "'\"`<>\u2018\u2019\u201c\u201d"
+_OWN_FOLDERS = (".fumehood", ".browserbash")
+_markdown = MarkdownIt("commonmark").disable(["code", "inline"])  # an indented list is still a list
+
+
+class TestFile(NamedTuple):
+    title: str
+    steps: list[str]
+    auth: str | None
+    sign_in: list[str]
+
+
+def find_tests(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    found = []
+    for path in (Path(os.path.abspath(each)) for each in paths):
+        if not path.exists():
+            raise UsageError(f"there is no {one_line(os.path.relpath(path))}; check the path")
+        found += [] if path.is_dir() else [path]
+        for folder, below, names in os.walk(path):
+            below[:] = sorted(each for each in below if each in _OWN_FOLDERS or not _is_foreign(each))
+            found += [Path(folder, name) for name in sorted(names) if name.endswith("_test.md")]
+    return list(dict.fromkeys(found))
+
+
+def _is_foreign(folder: str) -> bool:
+    return folder.startswith(".") or folder in ("node_modules", "site-packages")
+
+
+def _prose(text: str) -> list[str]:
+    """The lines, with code fences and comments blanked."""
+    lines = text.split("\n")
+    for token in _markdown.parse(text):
+        is_comment = token.type == "html_block" and token.content.lstrip().startswith("<!--")
+        if token.map and (token.type == "fence" or is_comment):
+            lines[token.map[0] : token.map[1]] = [""] * (token.map[1] - token.map[0])
+    return [_COMMENT.sub("", line).rstrip() if "-->" in line else line.rstrip() for line in lines]
+
+
+def _items(lines: list[str]) -> list[str]:
+    """An item that only names the items nested in it, as in "Sign in:", is no step."""
+    items: list[tuple[int, str]] = []
+    is_open = False
+    for line in lines:
+        if (item := _ITEM.fullmatch(line)) and not _RULE.fullmatch(line):
+            depth = len(item[1].expandtabs(4))
+            if items and items[-1][1].rstrip("*_").endswith(":") and depth > items[-1][0]:
+                items.pop()
+            items.append((depth, item[2]))
+            is_open = True
+        elif _IMPORT.fullmatch(line.strip()):
+            items.append((0, line.strip()))
+            is_open = False
+        elif is_open := is_open and line[:1].isspace():
+            items[-1] = items[-1][0], f"{items[-1][1]} {line.strip()}"
+    return [text for _, text in items]
+
+
+def _split(text: str) -> tuple[str, list[str]]:
+    front = _FRONT.match(text := text.replace("\xa0", " "))
+    if front and not re.search(r"(?m)^[\w-]+:", front[0]):  # two rules, with steps between them
+        front = None
+    return (front[1] if front else ""), _prose(text[front.end() :] if front else text)
+
+
+class _Splicer:
+    def __init__(self, project: Path) -> None:
+        self._project = project
+        self._imports = 0
+
+    def steps(self, lines: list[str], chain: list[Path]) -> Iterator[str]:
+        for item in _items(lines):
+            if named := _IMPORT.fullmatch(item):
+                yield from self._imported(named[1].strip(_QUOTES).replace("\\", "/"), chain)
+            else:
+                yield item
+
+    def _imported(self, written: str, chain: list[Path]) -> Iterator[str]:
+        path, here = Path(os.path.realpath(chain[-1].parent / written)), one_line(os.path.relpath(chain[-1]))
+        self._imports += 1
+        if path in chain:
+            cycle = " -> ".join(
+                one_line(os.path.relpath(each)) for each in (*chain[chain.index(path) :], path)
+            )
+            raise UsageError(f"the imports form a cycle: {cycle}; remove one of them")
+        if self._imports > _MOST_IMPORTS or len(chain) > _DEEPEST:
+            raise UsageError(f"{here}: a test has at most {_MOST_IMPORTS:,} imports, {_DEEPEST} deep")
+        if path.suffix.lower() not in (".md", ".markdown"):
+            raise UsageError(f"{here} imports {one_line(written)}, which is not a Markdown file")
+        yield from self.steps(_split(read_text(path, within=self._project))[1], [*chain, path])
+
+
+def _settings(front: str, name: str) -> tuple[str | None, list[str]]:
+    try:
+        straight = re.sub("[\u2018\u2019\u201c\u201d]", '"', front)
+        settings = (
+            yaml.load(straight, yaml.BaseLoader) or {}
+        )  # which makes nothing but text, lists and tables
+    except (yaml.YAMLError, RecursionError):
+        settings = None
+    if not isinstance(settings, dict):
+        raise UsageError(f"{name}: the front matter is not valid YAML; write lines such as `version: 2`")
+    if settings.get("version", "1") not in ("1", "2"):
+        raise UsageError(f"{name}: its version is not 1 or 2, which are the ones that fumehood reads")
+    auth, sign_in = settings.get("auth", ""), settings.get("sign_in", [])
+    sign_in = sign_in.replace(",", " ").split() if isinstance(sign_in, str) else sign_in
+    if not isinstance(sign_in, list) or not all(isinstance(each, str) for each in (auth, *sign_in)):
+        raise UsageError(f"{name}: auth takes the name of a saved login, and sign_in a list of origins")
+    return auth or None, sign_in
+
+
+def read_test(path: Path, project: Path) -> TestFile:
+    name = one_line(os.path.relpath(path))
+    front, lines = _split(read_text(path, within=project if path.is_relative_to(project) else None))
+    steps = []
+    for step in _Splicer(project).steps(lines, [Path(os.path.realpath(path))]):
+        steps.append(step)
+        if len(steps) > _MOST_STEPS:
+            raise UsageError(f"{name} has over {_MOST_STEPS:,} steps; split it")
+    if not steps:
+        raise UsageError(
+            f"{name} has no steps; write each as a list item, such as `- Open https://example.com`"
+        )
+    title = next((line.strip()[2:].strip() for line in lines if line.lstrip().startswith("# ")), path.stem)
+    return TestFile(title, steps, *_settings(front, name))
