@@ -3,6 +3,8 @@
 # Nothing is imported until it is used: the command line and the keeper both start here.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from fumehood.agents.blocking import extract_page_data, run, run_browser_task, run_tests, search_site
+    from fumehood.agents.outcome import RunResult
     from fumehood.errors import (
         ApprovalError,
         BrowserError,
@@ -70,6 +72,7 @@ __all__ = [
     "RefusedError",
     "Result",
     "Review",
+    "RunResult",
     "Sandbox",
     "SandboxError",
     "SecretError",
@@ -80,6 +83,11 @@ __all__ = [
     "WaitTimeout",
     "WorkspaceError",
     "erase_tenant",
+    "extract_page_data",
+    "run",
+    "run_browser_task",
+    "run_tests",
+    "search_site",
 ]
 
 _MODULES = {"Policy": "policy.model", "Sandbox": "sandbox.blocking", "AsyncSandbox": "sandbox.asynchronous"}
@@ -93,6 +101,10 @@ _MODULES |= {
     "Snapshot": "saved.snapshots",
     "erase_tenant": "sandbox.erasure",
 }
+_MODULES |= dict.fromkeys(
+    ("extract_page_data", "run", "run_browser_task", "run_tests", "search_site"), "agents.blocking"
+)
+_MODULES |= {"RunResult": "agents.outcome"}
 
 if not TYPE_CHECKING:
 

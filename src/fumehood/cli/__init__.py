@@ -7,7 +7,7 @@ import sys
 def main() -> None:
     if sys.platform != "linux":
         sys.exit("fumehood: this is not Linux, whose kernel does the confining; use WSL2 or a Linux VM")
-    if sys.argv[1:2] in (["exec"], ["read"]):
+    if sys.argv[1:2] in (["exec"], ["read"], ["run"], ["testmd"]):
         from fumehood.isolation.process.summon import keeper
 
         keeper()  # it starts on another core while this process imports

@@ -14,6 +14,8 @@ from fumehood.errors import ApprovalError, ConflictError, FumehoodError, HeldErr
 _COMMANDS = {
     "exec": "execute",
     "read": "read",
+    "run": "run",
+    "testmd": "testmd",
     "diff": "changes",
     "review": "review",
     "apply": "changes",

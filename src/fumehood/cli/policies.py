@@ -79,12 +79,27 @@ def init_command() -> None:
 
 
 @click.command("trust")
-@click.argument("path", default=".")
-def trust_command(path: str) -> None:
-    """Accept a project's fumehood.toml, as it is now and where it is now."""
-    trust(Store(), policy := _named_or_found(path))
-    show(f"Trusted {policy.source}. It lets a sandbox:")
-    _show_grants(policy)
+@click.argument("path", required=False)
+def trust_command(path: str | None) -> None:
+    """Accept a project's fumehood.toml, as it is now and where it is now.
+
+    Given a Markdown test or a folder, also accept the origins that its tests and variable files name.
+    """
+    place = path or "."
+    has_policy = find_policy(os.path.abspath(place)) if os.path.isdir(place) else not place.endswith(".md")
+    tests = {}
+    if (path and os.path.isdir(place)) or not has_policy:
+        from fumehood.agents.plan import trust_path
+
+        tests = trust_path(place)
+    for name, claims in tests.items():
+        show(f"Trusted {name}. It may:")
+        for claim in claims or ["reach only what the command line and the policy name"]:
+            show(f"  - {claim}")
+    if has_policy or not tests:
+        trust(Store(), policy := _named_or_found(place))
+        show(f"Trusted {policy.source}. It lets a sandbox:")
+        _show_grants(policy)
 
 
 @click.group("policy")

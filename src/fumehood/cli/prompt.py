@@ -42,6 +42,11 @@ class Console:
     def _current(self, approval: Approval) -> Approval | None:
         return next((each for each in self.pending() if each.id == approval.id), None)
 
+    def confirm(self, question: str) -> bool:
+        with self.lock:
+            self._write(f"{question} y: yes, n: no > ")
+            return os.read(self._terminal, 4096).strip().lower() in (b"y", b"yes")
+
     def ask(self, approval: Approval) -> str:
         import termios
 

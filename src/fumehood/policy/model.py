@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import msgspec
@@ -112,6 +112,15 @@ class Policy:
         wider = type(self).__new__(type(self))._fill(merged, "the options", self.base)
         wider.source = self.source
         return wider
+
+    def kept_to(self, patterns: Sequence[str]) -> Self:
+        """This policy with every other host denied. Decided beside this one, it can only narrow it."""
+        network = {**self._document.get("network", {}), "only": list(patterns)}
+        return (
+            type(self)
+            .__new__(type(self))
+            ._fill(self._document | {"network": network}, self.source, self.base)
+        )
 
     def only(self, *sections: str) -> Self:
         rest = {name: value for name, value in self._document.items() if name in sections}
