@@ -1,6 +1,7 @@
 """With real language servers, which the sandbox finds on the owner's PATH."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -156,3 +157,11 @@ def test_a_server_that_does_not_work_is_explained(command, error, cause):
         box.files.write("a.py", "")
         with pytest.raises(error, match=cause):
             box.inspect("a.py", timeout=0.3 if error is WaitTimeout else 60)
+
+
+def test_the_example_runs(install):
+    install("ty")
+    said = subprocess.check_output(
+        [sys.executable, Path(__file__).parents[2] / "examples/lookup.py"], text=True
+    )
+    assert all(part in said for part in ("prices.py:1: def net_price", "'till.py:3'", "till.py:3: error"))

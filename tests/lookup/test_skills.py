@@ -96,3 +96,10 @@ def test_what_is_saved_is_what_is_read(name, description, body):
 def test_any_front_matter_is_a_skill_or_a_clear_error(front):
     with contextlib.suppress(UsageError):
         assert parse(f"---\n{front}\n---\n".encode(), "/a").description.encode()
+
+
+def test_the_owners_skills_can_be_mounted(tmp_path):
+    write(tmp_path, {"skills/release/SKILL.md": RELEASE})
+    mounts = [{"source": str(tmp_path / "skills"), "target": "/home/agent/.agents/skills"}]
+    with Sandbox(Policy(workspace={"mounts": mounts})) as box:
+        assert [each.name for each in box.skills.list()] == ["release"]

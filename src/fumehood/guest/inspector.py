@@ -13,7 +13,7 @@ from fumehood.guest.serving import Problem, serve
 from fumehood.guest.tree import Tree
 
 _MOST_LISTED = 1000
-_LONGEST = 4000
+_LONGEST, _LONGEST_LINE = 4000, 500
 _SEVERITIES = {1: "error", 2: "warning", 3: "information"}  # a hint only greys text out in an editor
 _SIGNATURE = re.compile(r"\s*```[^\n]*\n(.*?)\n?```\s*(?:-{3,}\s)?(.*)", re.DOTALL)
 
@@ -137,7 +137,7 @@ class Inspector:
             "path": path.removeprefix(f"{self._root}/"),
             "line": line + 1,
             "column": len(before) + 1,
-            "text": text.strip()[:_LONGEST],
+            "text": text.strip()[:_LONGEST_LINE],
         }
 
 

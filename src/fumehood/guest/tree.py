@@ -138,8 +138,10 @@ class Tree:
 
     def _note(self, folder: _Folder, name: str, path: str, info: os.stat_result, *, touched: bool) -> None:
         stamp = hash((info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns))
-        if touched or folder.files.get(name) != stamp:
-            self._found.setdefault(path, CHANGED if name in folder.files else CREATED)
+        if name not in folder.files:
+            self._found[path] = CREATED
+        elif touched or folder.files[name] != stamp:
+            self._found.setdefault(path, CHANGED)
         folder.files[name] = stamp if time.time_ns() - info.st_ctime_ns > _TICK_NS else None
 
     def _forget(self, above: str, name: str) -> None:

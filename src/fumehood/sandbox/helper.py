@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -15,13 +15,13 @@ from fumehood.text import one_line
 from fumehood.wire import frames
 
 _T = TypeVar("_T")
-_LARGEST_REPLY = 32 << 20
+_LARGEST_REPLY = 16 << 20
 _PATIENCE = 300  # the longest step is the first walk through the workspace
 _ERRORS: dict[str, type[FumehoodError]] = {"usage": UsageError, "timeout": WaitTimeout}
 
 
 class _Reply(msgspec.Struct):
-    result: Any = None
+    result: msgspec.Raw = msgspec.Raw()
     kind: str = ""
     message: str = ""
 
@@ -48,7 +48,8 @@ class GuestHelper:
             reply = msgspec.json.decode(line, type=_Reply)
             if reply.kind:
                 raise _ERRORS.get(reply.kind, LookupFailed)(one_line(masker.text(reply.message), 1000))
-            return msgspec.convert(masker.value(reply.result) if masker else reply.result, kind)
+            result = msgspec.json.decode(reply.result, type=kind)
+            return msgspec.convert(masker.value(msgspec.to_builtins(result)), kind) if masker else result
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             self._stop()
             raise LookupFailed(

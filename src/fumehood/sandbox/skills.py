@@ -44,7 +44,8 @@ class AsyncSkills(Bound):
                 folders += [f"{shelf}/{each.name}" for each in entries]
         return folders
 
-    async def _survey(self) -> "tuple[dict[str, Skill], dict[str, str]]":
+    async def _survey(self, wanted: str = "") -> "tuple[dict[str, Skill], dict[str, str]]":
+        """The skills, of which only `wanted` keeps its instructions, and the problems."""
         from fumehood.lookup.skills import FILE, parse
 
         skills: dict[str, Skill] = {}
@@ -64,13 +65,16 @@ class AsyncSkills(Bound):
             except (FileError, UsageError) as error:
                 problems[masker.text(path)] = masker.text(getattr(error, "strerror", None) or str(error))
             else:
-                skills.setdefault(skill.name, skill._replace(description=masker.text(skill.description)))
+                kept = skill.instructions if skill.name == wanted else ""
+                skills.setdefault(
+                    skill.name, skill._replace(description=masker.text(skill.description), instructions=kept)
+                )
         return skills, problems
 
     @on_loop
     async def list(self) -> "Sequence[Skill]":
         """Each one's name, description and folder."""
-        return sorted(each._replace(instructions="") for each in (await self._survey())[0].values())
+        return sorted((await self._survey())[0].values())
 
     @on_loop
     async def problems(self) -> dict[str, str]:
@@ -80,7 +84,7 @@ class AsyncSkills(Bound):
     @on_loop
     async def load(self, name: str) -> "Skill":
         """With its instructions, and the names of its other files."""
-        skills, problems = await self._survey()
+        skills, problems = await self._survey(name)
         if name not in skills:
             broken = (f"{path}: {why}" for path, why in problems.items() if path.split("/")[-2] == name)
             known = f"there are {some(sorted(skills), 20)}" if skills else "there are none"
