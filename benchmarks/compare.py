@@ -10,7 +10,18 @@ import sys
 import time
 from pathlib import Path
 
-from stage import HERE, HOST, LARGE_BYTES, PEER_PYTHON, PEERS, Stage, big_project_at, median_seconds, output, running
+from stage import (
+    HERE,
+    HOST,
+    LARGE_BYTES,
+    PEER_PYTHON,
+    PEERS,
+    Stage,
+    big_project_at,
+    median_seconds,
+    output,
+    running,
+)
 
 from fumehood import Policy, Pool, Sandbox
 
@@ -181,7 +192,9 @@ def warm_command(stage):
     with Pool(size=2, allow=HOST) as pool:
         ours = 1000 * timed_from(pool, lambda box: box.exec(["/bin/true"]), 101)
     others = json.loads(output(PEER_PYTHON, HERE / "landlock_peers.py"))
-    peers = {f"{name}, cold": (1000 * seconds, 2 if name == "sandlock" else 1) for name, seconds in others.items()}
+    peers = {
+        f"{name}, cold": (1000 * seconds, 2 if name == "sandlock" else 1) for name, seconds in others.items()
+    }
     report("From a warm pool to a first command's result", "ms", ours, peers)
 
 
@@ -201,7 +214,9 @@ def big_project(stage):
             box.discard()
     ours = 1000 * statistics.median(starts[1:])
     report("Start over 5,000 sources and 100,000 ignored files", "ms", ours, {"cp -a": (1000 * cp, 0.5)})
-    report("Its diff after one edit", "ms", 1000 * statistics.median(diffs), {"git status": (1000 * status, 0.5)})
+    report(
+        "Its diff after one edit", "ms", 1000 * statistics.median(diffs), {"git status": (1000 * status, 0.5)}
+    )
 
 
 ROWS = {"1": command_line, "2": library, "3": live_command, "4": requests, "5": downloads, "6": memory}

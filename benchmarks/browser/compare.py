@@ -154,7 +154,10 @@ def main():
     with running(sys.executable, Path(__file__).resolve().with_name("pages.py")) as server:
         port = int(next(lines(server)))
         os.chdir(Path.home())  # Playwright MCP writes its snapshots where it runs
-        report(measure(Fumehood, port) | {"warm": from_a_pool(port)}, {kind: measure(kind, port) for kind in PEERS})
+        report(
+            measure(Fumehood, port) | {"warm": from_a_pool(port)},
+            {kind: measure(kind, port) for kind in PEERS},
+        )
 
 
 if __name__ == "__main__":

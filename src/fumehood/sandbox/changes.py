@@ -122,7 +122,7 @@ class GuestTree:
     def _wait(self, work: Coroutine[Any, Any, _T]) -> _T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    def list(self, folder: str) -> Sequence[Entry]:
+    def list(self, folder: str, stamps: object = None) -> Sequence[Entry]:
         return self._wait(self._guest.list(f"{self._top}/{folder}"))
 
     def read(self, path: str) -> Iterator[bytes]:

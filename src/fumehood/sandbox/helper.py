@@ -88,7 +88,7 @@ class GuestHelper:
     async def _start(self) -> AsyncProcess:
         self._stop()
         code = f"import sys; sys.path.append('{OWN_FILES}'); import fumehood.guest.{self._module} as it; it.main()"
-        argv = [self._session.machine.python, "-I", "-S", "-X", "utf8", "-c", code]
+        argv = [*self._session.machine.python, "-I", "-S", "-X", "utf8", "-c", code]
         self._process = await self._session.spawn(argv, CommandLimits(), flags=frames.SIDE)
         self.starts += 1
         return self._process

@@ -99,7 +99,7 @@ class Lookup:
                     f"the model {folder} is where a sandbox's changes can land; move it out of there"
                 )
             cache = state_home() / CACHE if session.policy.record.content else None
-            return Embedder(folder, cache, session._settings.browsing.tenant)
+            return Embedder(folder, cache, session.tenant)
         except ImportError as error:
             raise LookupFailed(
                 f"searching by meaning needs {error.name}; install fumehood[embeddings]"

@@ -13,8 +13,8 @@ from fumehood.workspace import project
 from fumehood.workspace.base import EXECUTABLE, LINK, NO_STAMP, Base
 from fumehood.workspace.changes import Change, folders_of
 from fumehood.workspace.copy import Workspace
-from fumehood.workspace.originals import share, stamp
-from fumehood.workspace.trees import chunks_of, opened
+from fumehood.workspace.originals import share
+from fumehood.workspace.trees import chunks_of, opened, stamp
 
 _BASE, _ORIGINALS = "base", "originals"
 

@@ -65,7 +65,10 @@ def keep(scratch: Path, artifacts: Path, changes: ChangeSet) -> None:
             name
             for name in ("home", *(name for _, name in plan.layers.values()))
             if (disk / name).exists()
-            and (plan.resumed or was_written(HostTree(disk / name, finished=True), "", plan.started_ns, by_any_time=True))
+            and (
+                plan.resumed
+                or was_written(HostTree(disk / name, finished=True), "", plan.started_ns, by_any_time=True)
+            )
         ]
         if not (plan.trees or written or plan.template or plan.snapshot):
             return

@@ -21,9 +21,8 @@ from fumehood.saved.snapshots import Stored, readable
 from fumehood.text import one_line
 from fumehood.workspace.copy import Workspace
 from fumehood.workspace.ignore import IgnoreRules
-from fumehood.workspace.originals import stamp
 from fumehood.workspace.project import check_project, read_small
-from fumehood.workspace.trees import chunks_of
+from fumehood.workspace.trees import chunks_of, stamp
 
 _MANIFESTS = re.compile(
     r"(.*/)?(pyproject\.toml|setup\.(py|cfg)|Pipfile(\.lock)?|(uv|poetry|pdm|yarn|Cargo|Gemfile|composer)\.lock"

@@ -1,6 +1,7 @@
 """Fills the private copy, and writes down what it started from."""
 
 import contextlib
+import functools
 import os
 import stat
 import time
@@ -11,10 +12,10 @@ import msgspec
 from fumehood.record.home import write_whole
 from fumehood.workspace.commits import heads
 from fumehood.workspace.ignore import IgnoreRules
-from fumehood.workspace.originals import Originals, Stamp, stamp, store_bytes
+from fumehood.workspace.originals import Originals, store_bytes
 from fumehood.workspace.placing import Placer
 from fumehood.workspace.survey import Survey
-from fumehood.workspace.trees import HostTree, chunks_of
+from fumehood.workspace.trees import HostTree, Stamp, chunks_of, stamp
 
 FILE, EXECUTABLE, LINK = 0o100644, 0o100755, 0o120000  # as git has them
 _TICK_NS = 20_000_000
@@ -33,7 +34,7 @@ class Version(msgspec.Struct, frozen=True, array_like=True):
     size: int
 
 
-class Base(msgspec.Struct):
+class Base(msgspec.Struct, dict=True):
     project: bytes
     direct: bool  # the sandbox writes to the project itself
     files: dict[bytes, tuple[Version, Stamp]]  # the stamp is the copy's
@@ -48,6 +49,15 @@ class Base(msgspec.Struct):
     started_ns: int
     most_bytes: int  # of changes
     below: dict[bytes, bytes] = {}  # by place, what lies below each layer that came from a snapshot
+
+    @functools.cached_property
+    def by_folder(self) -> dict[bytes, dict[str, Stamp]]:
+        """The stamps by name, in each folder. Only once `files` is final."""
+        found: dict[bytes, dict[str, Stamp]] = {}
+        for path, (_, was) in self.files.items():
+            folder, name = os.path.split(path)
+            found.setdefault(folder, {})[os.fsdecode(name)] = was
+        return found
 
     def save(self, path: Path) -> None:
         write_whole(path, msgspec.msgpack.encode(self))

@@ -81,8 +81,9 @@ class Collector:
         self._room = base.most_bytes
         self._entries = 2 * MOST_FILES
         self._room_behind = _MOST_BYTES_BEHIND
-        self._unseen = set(base.files)
-        self._known_folders = folders_of(base.files)
+        self._unlisted = set(base.by_folder)  # folders whose files count as deleted unless we come to them
+        self._unseen: set[bytes] = set()  # such files of the folders that we have listed
+        self._known_folders = folders_of(base.by_folder) | set(base.by_folder)
         self._tracked_folders = (
             folders_of(base.files.keys() - base.ignored) if base.ignored else self._known_folders
         )
@@ -92,6 +93,10 @@ class Collector:
     def collect(self) -> ChangeSet:
         found = self._found
         self._walk("", ignored=False)
+        for folder in self._unlisted:
+            self._unseen.update(
+                os.path.join(folder, os.fsencode(name)) for name in self._base.by_folder[folder]
+            )
         for name in self._unseen:
             self._add(name, None, behind=name in self._base.ignored)
         # A file that was moved to an ignored place must not come home as a deletion alone.
@@ -114,13 +119,14 @@ class Collector:
         unkept -= self._tracked_folders | folders_of(inner) | {b""}
         return sorted(folder for folder in unkept if folder.rpartition(b"/")[0] not in unkept)
 
-    def _without(self, folder: bytes) -> set[bytes]:
-        return {each for each in self._unseen if not each.startswith(folder)}
+    def _pass_over(self, folder: bytes) -> None:
+        if folder[:-1] in self._known_folders:
+            self._unlisted = {each for each in self._unlisted if not (each + b"/").startswith(folder)}
 
     def _leave(self, name: bytes, reason: str) -> None:
         """What we cannot take must not be mistaken for a deletion."""
-        if name.endswith(b"/") and name[:-1] in self._known_folders:
-            self._unseen = self._without(name)
+        if name.endswith(b"/"):
+            self._pass_over(name)
         self._unseen.discard(name)
         if len(self._found.left) < _MOST_LEFT:
             self._found.left[name] = reason
@@ -129,13 +135,16 @@ class Collector:
         base, key = self._base, os.fsencode(prefix)
         if prefix.count("/") > DEEPEST or self._entries < 0:
             return self._leave(key, "nested too deeply, or beyond too many files")
+        unmatched = dict(base.by_folder.get(key[:-1], ()))
         try:
-            entries = self._tree.list(prefix)
+            entries = self._tree.list(prefix, unmatched)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError:
             return self._leave(key, "unreadable")
         self._entries -= len(entries)
+        self._unlisted.discard(key[:-1])
+        self._unseen.update(key + os.fsencode(name) for name in unmatched)
         if (
             key
             and key[:-1] not in self._known_folders
@@ -148,7 +157,7 @@ class Collector:
             if (known and known[1] == entry[2:6]) or is_git_name(entry.name) or name in base.covered:
                 self._unseen.discard(name)
             elif entry.name in project.CACHES and name not in self._tracked_folders:
-                self._unseen = self._without(name + b"/") if name in self._known_folders else self._unseen
+                self._pass_over(name + b"/")
             elif (
                 ignored
                 and not known
@@ -247,6 +256,8 @@ def was_written(tree: Tree, folder: str, since_ns: int, *, by_any_time: bool = F
             if not stat.S_ISDIR(entry.mode):
                 if entry.mtime_ns >= since_ns - 10**7 or (by_any_time and entry.ctime_ns > since_ns):
                     return True
-            elif folder.count("/") > DEEPEST or was_written(tree, f"{folder}{entry.name}/", since_ns, by_any_time=by_any_time):
+            elif folder.count("/") > DEEPEST or was_written(
+                tree, f"{folder}{entry.name}/", since_ns, by_any_time=by_any_time
+            ):
                 return True
     return False

@@ -14,16 +14,11 @@ import msgspec
 
 from fumehood.record.home import remove_tree, write_whole
 from fumehood.record.locks import Lock
-from fumehood.workspace.trees import chunks_of
+from fumehood.workspace.trees import Stamp, chunks_of, stamp
 
-Stamp = tuple[int, int, int, int]  # size, mtime, ctime, inode: no write leaves all of them as they were
 _MOST_PROJECTS = 8
 # A file changed this recently could change again within the same tick of a coarse clock.
 _SETTLED_NS = 2 * 10**9
-
-
-def stamp(info: os.stat_result) -> Stamp:
-    return info.st_size, info.st_mtime_ns, info.st_ctime_ns, info.st_ino
 
 
 def store_bytes(folder: Path, chunks: Iterable[bytes]) -> tuple[str, int]:

@@ -35,7 +35,7 @@ class Placer:
         try:
             writer = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, info.st_mode & 0o777 | 0o400)
             try:
-                self._transfer(reader, writer)
+                self._transfer(reader, writer, info.st_size)
                 self.give(writer)
                 os.utime(writer, ns=(info.st_atime_ns, info.st_mtime_ns))  # or builds would start over
                 return os.fstat(writer)
@@ -44,12 +44,12 @@ class Placer:
         finally:
             os.close(reader)
 
-    def _transfer(self, reader: int, writer: int) -> None:
+    def _transfer(self, reader: int, writer: int, size: int) -> None:
         if self._can_clone:
             try:
                 fcntl.ioctl(writer, _FICLONE, reader)
                 return
             except OSError:
                 self._can_clone = False
-        while os.sendfile(writer, reader, None, 1 << 30):
-            pass
+        while (sent := os.sendfile(writer, reader, None, 1 << 30)) and sent != size:
+            size = -1  # it is larger than one call carries, or not as it was listed: go on to its end

@@ -12,7 +12,7 @@ from fumehood.policy.units import Size
 from fumehood.workspace import gitfind, project
 from fumehood.workspace.gitcopy import PrivateGit
 from fumehood.workspace.ignore import IgnoreRules
-from fumehood.workspace.originals import Stamp, stamp
+from fumehood.workspace.trees import Stamp, stamp
 
 Reason = Literal[
     "ignored", "credential", "tracked credential", "unreadable", "special", "foreign git", "outer git"

@@ -1,9 +1,10 @@
 """Reads a tree that a sandbox wrote, and never follows a link in it."""
 
 import contextlib
+import operator
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -12,11 +13,17 @@ from fumehood.isolation.guest import Entry
 _CHUNK = 1 << 20
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
+Stamp = tuple[int, int, int, int]  # no write leaves all of them as they were
+stamp: Callable[[os.stat_result], Stamp] = operator.attrgetter(
+    "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino"
+)
+
 
 class Tree(Protocol):
     """Paths are relative, and "" is the top."""
 
-    def list(self, folder: str) -> Sequence[Entry]: ...
+    def list(self, folder: str, stamps: dict[str, Stamp] | None = None) -> Sequence[Entry]:
+        """A file that still has its stamp may be left out of the answer, and is then taken out of `stamps`."""
 
     def read(self, path: str) -> Iterator[bytes]: ...
 
@@ -57,12 +64,15 @@ class HostTree:
         if finished:
             os.chmod(top, 0o700)
 
-    def list(self, folder: str) -> Sequence[Entry]:
+    def list(self, folder: str, stamps: dict[str, Stamp] | None = None) -> Sequence[Entry]:
         entries = []
         with opened(self._top, folder) as fd:
             for name in os.listdir(fd):
                 try:
                     info = os.lstat(name, dir_fd=fd)
+                    if stamps and stamps.get(name) == stamp(info):
+                        del stamps[name]
+                        continue
                     target = os.readlink(name, dir_fd=fd) if stat.S_ISLNK(info.st_mode) else ""
                 except FileNotFoundError:
                     continue
