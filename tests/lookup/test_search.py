@@ -188,7 +188,7 @@ def test_an_index_that_misbehaves_is_an_error_and_no_more(box, reply, error):
 
     session = box._core._session
     box.files.write("/tmp/fake", f"#!/bin/sh\nread line <&3; {{ {reply}; }} >&4; sleep 60", mode=0o755)
-    session.machine.python = "/tmp/fake"
+    session.machine.python = ["/tmp/fake"]
     asking = GuestHelper(session, "index").ask("update", int, 0.2 if error is WaitTimeout else 60)
     with pytest.raises(error):
         box._core._submit(asking).result()
@@ -220,3 +220,13 @@ def test_queries_may_overlap_and_be_cancelled(project):
 def test_the_benchmark_runs():
     script = os.path.join(os.path.dirname(__file__), "../../benchmarks/search.py")
     assert "after an edit" in subprocess.check_output([sys.executable, script, "--files", "200"], text=True)
+
+
+def test_it_follows_a_rollback(project):
+    with Sandbox(workspace=project) as box:
+        assert found(box, "one") == [("app.txt", 1)]
+        snapshot = box.snapshot()
+        ok(box, "mv app.txt moved.txt")
+        assert found(box, "one") == [("moved.txt", 1)]
+        box.rollback(snapshot)
+        assert found(box, "one") == [("app.txt", 1)]

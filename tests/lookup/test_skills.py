@@ -103,3 +103,22 @@ def test_the_owners_skills_can_be_mounted(tmp_path):
     mounts = [{"source": str(tmp_path / "skills"), "target": "/home/agent/.agents/skills"}]
     with Sandbox(Policy(workspace={"mounts": mounts})) as box:
         assert [each.name for each in box.skills.list()] == ["release"]
+
+
+def test_a_saved_skill_outlives_its_sandbox_and_a_project_cannot_replace_it(project, state):
+    with Sandbox(named_workspace="notes") as box:
+        box.skills.save(
+            "release", "Use when: shipping", "Run scripts/go.", {"scripts/go": "#!/bin/sh\necho gone"}
+        )
+        for name, files in [("../up", {}), ("Big", {}), ("fine", {"../x": ""}), ("fine", {"/tmp/x": ""})]:
+            with pytest.raises(UsageError):
+                box.skills.save(name, "b", "c", files)
+    write(project, {".agents/skills/release/SKILL.md": RELEASE})
+    with Sandbox(workspace=project, named_workspace="notes") as box:
+        assert [each.description for each in box.skills.list()] == ["Use when: shipping"]
+        assert ok(box, [f"{box.skills.load('release').folder}/scripts/go"]) == "gone\n"
+        box.skills.remove("release")
+        assert [each.description for each in box.skills.list()] == ["Cut a release."]
+        assert box.changes().patch == ""
+    with Sandbox(named_workspace="other") as box:
+        assert box.skills.list() == []

@@ -42,3 +42,12 @@ def test_search_and_inspection_come_labelled_as_data(project, monkeypatch):
     parts = ("Untrusted content", "size: int", "Declared at a.py:1", "1 usage:\na.py:3", "a.py:3: error:")
     assert all(part in symbol.text for part in parts) and "\x1b" not in symbol.text
     assert wrong.failed and "try line 1, 3" in wrong.text
+
+
+def test_a_model_saves_a_skill_and_finds_it_in_the_next_sandbox(state):
+    skill = {"name": "deploy", "description": "How to ship.", "instructions": "Run make."}
+    empty, saved = replies(("skill", {}), ("skill", skill), named_workspace="notes")
+    assert empty.text == "There are no skills." and not saved.failed
+    listed, loaded = replies(("skill", {}), ("skill", {"name": "deploy"}), named_workspace="notes")
+    assert "deploy: How to ship." in listed.text and "Run make." not in listed.text
+    assert "Run make." in loaded.text and "Untrusted content" in loaded.text

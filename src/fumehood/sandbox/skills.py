@@ -35,7 +35,7 @@ class AsyncSkills(Bound):
         """The project comes last, so that it cannot put its own skill in the place of the owner's."""
         self._session.check()
         workspace, folders = self._session.workspace, []
-        tops = dict.fromkeys(filter(None, (getattr(workspace, "persistent", None), HOME, workspace.path)))
+        tops = dict.fromkeys(filter(None, (workspace.persistent, HOME, workspace.path)))
         for shelf in itertools.starmap("{}/{}".format, itertools.product(tops, _SHELVES)):
             with contextlib.suppress(FileError):
                 entries = [each for each in await self._files.list(shelf) if each.kind in ("folder", "link")]
@@ -110,7 +110,7 @@ class AsyncSkills(Bound):
 
         self._session.check()
         check_name(name)
-        if not (top := getattr(self._session.workspace, "persistent", None)):
+        if not (top := self._session.workspace.persistent):
             raise UsageError(
                 "saved skills live in a named workspace, and this sandbox has none; "
                 "start it with --named-workspace NAME"
