@@ -54,7 +54,7 @@ def test_decoding_prunes_no_run(attached, tmp_path):
     store = Store()
     with store.database.writing() as db:
         db.executemany(
-            "INSERT INTO runs (id, started, ended, title, head) VALUES (?, 1, 2, '', '')",
+            "INSERT INTO runs (id, started, ended, title, head, tenant) VALUES (?, 1, 2, '', '', 'default')",
             [(f"old{number}",) for number in range(250)],
         )
     attached(
