@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from support import keys
-from support.shell import cli, events, record_text, tree, write
+from support.shell import cli, events, record_text, sh, tree, write
 
 from fumehood import HeldError, Policy, PolicyError, RecordError, Review
 from fumehood.policy.grants import grants
@@ -200,3 +200,20 @@ def test_text_from_the_run_stays_text(text):
         return [(each.type, each.content * (each.type == "text")) for each in flat]
 
     assert shape(f"{text}a{text}") == shape("a")
+
+
+def test_what_only_a_commit_holds_is_flagged(changed):
+    sh("git init -q; git add .; git commit -qm first")
+    commit = f"git add .; git commit -qm 'Use {keys.GITHUB}'; git rm -q config.py .envrc; git commit -qm Tidy"
+    box = changed(LEAK | {".envrc": "x", "fine.txt": "a"}, commit)
+    places = {
+        (check, place.split()[-1] if place.count(" ") != 1 else "message") for check, place in flagged(box)
+    }
+    assert places == {("secret", "config.py"), ("secret", "message"), ("host", ".envrc")}
+    with pytest.raises(HeldError, match="--no-commits"):
+        box.apply()
+    assert box.apply(commits=False).files == ["fine.txt"]
+    with pytest.raises(HeldError):
+        box.apply()
+    Review(box.id).accept()
+    assert box.apply().branches

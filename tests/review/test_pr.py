@@ -105,3 +105,9 @@ def test_the_token_and_the_repository(hub, changed, monkeypatch):
     with pytest.raises(UsageError, match="--repo"):
         Review(run, hub.policy.widened(named)).pull_request()
     assert Review(run, hub.policy.widened(named), repository="team/app").pull_request().number == 1
+
+
+def test_files_that_are_home_already_are_published_too(hub, changed):
+    box = changed({"app.txt": "two\n", "b.txt": "b\n"}, policy=hub.policy)
+    box.apply(skip=["b.txt"])
+    assert hub.git("diff", "--name-only", "main", Review(box.id).pull_request().branch) == "app.txt\nb.txt"

@@ -17,6 +17,7 @@ _FLAGS = (
     click.option("--policy", metavar="FILE", help="Use and trust this file in place of fumehood.toml."),
     click.option("--allow", metavar="HOST", multiple=True, help="Let the tests read from a host."),
     click.option("--preset", metavar="NAME", multiple=True, help="Let the tests install: python, node, ..."),
+    click.option("--template", metavar="NAME", help="Run the tests on this template."),
     click.option("--include", metavar="PATH", multiple=True, help="With the ignored files at this path."),
     click.option("--skip", metavar="PATH", multiple=True, help="Without the changes at this path."),
     click.option("--commits/--no-commits", default=True, help="With the commits made inside, or without."),

@@ -1,11 +1,12 @@
 """Exactly what is under review: some of a run's kept changes, read as data."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import shlex
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -13,11 +14,16 @@ from fumehood.errors import PolicyError, RecordError, WorkspaceError
 from fumehood.policy.base import table
 from fumehood.policy.model import Policy
 from fumehood.policy.reviewing import ReviewRules
+from fumehood.record.store import Run
 from fumehood.record.trust import find_policy, is_trusted
 from fumehood.text import one_line
 from fumehood.workspace.base import Version
 from fumehood.workspace.changes import Change
+from fumehood.workspace.commits import Listing
 from fumehood.workspace.kept import Kept, commits_folder
+
+if TYPE_CHECKING:
+    from fumehood.workspace.bundles import Addition
 
 _RECORDED = "the run's policy"
 
@@ -34,20 +40,33 @@ def as_flags(include: Sequence[str] = (), skip: Sequence[str] = (), commits: boo
     return shlex.join(words + ["--no-commits"] * (not commits))
 
 
+# Gives the text that a run's waiting commits add. That takes a sandbox, so it is handed to us.
+CommitReader = Callable[[Kept], "list[Addition]"]
+
+
+def _hash(value: object) -> str:
+    return f"sha256:{hashlib.sha256(msgspec.msgpack.encode(value)).hexdigest()}"
+
+
 class Diff:
-    def __init__(self, kept: Kept, files: list[Change], *, commits: bool = True) -> None:
+    def __init__(self, kept: Kept, files: list[Change], commits: CommitReader | None) -> None:
+        """With no reader for `commits`, they are no part of it."""
         if not kept.run.project:
             raise WorkspaceError(f"run {kept.run.id} had no project, so it has no changes to review")
-        changes = kept.changes()
         self.kept = kept
         self.project = kept.run.project
         self.files = sorted(files, key=lambda change: change.name)
-        self.masked = changes.masked
-        self.repositories = sorted(changes.commits) if commits else []
+        self.masked = kept.changes().masked
         self.folder = kept.store.artifacts(kept.run.id)
-        heads = [(commits_folder(self.folder, git) / "packed-refs").read_bytes() for git in self.repositories]
-        whole = msgspec.msgpack.encode([self.files, self.repositories, heads])
-        self.digest = f"sha256:{hashlib.sha256(whole).hexdigest()}"
+        waiting = sorted(kept.waiting_commits()) if commits else []
+        tips = [(git, Listing.load(commits_folder(self.folder, git)).tips) for git in waiting]
+        self.files_digest = _hash(self.files)
+        self.digest = _hash([self.files_digest, tips]) if tips else self.files_digest
+        self._commits = commits
+
+    @functools.cached_property
+    def additions(self) -> "list[Addition]":
+        return self._commits(self.kept) if self._commits else []
 
     def exact(self, version: Version) -> bytes:
         return self._blob(version.digest)
@@ -65,9 +84,15 @@ class Diff:
             f"the kept content of run {self.kept.run.id} is damaged; see `fumehood runs verify`"
         )
 
-    def events(self, kind: str) -> Iterator[dict[str, Any]]:
-        events = self.kept.store.events(self.kept.run, kind, containing=f'"type":"{kind}"')
-        return (event for event in events if event["type"] == kind)
+    def events(self, kind: str, run: Run | None = None) -> Iterator[dict[str, Any]]:
+        return self.kept.store.events(run or self.kept.run, kind, containing=f'"type":"{kind}"')
+
+    def lineage(self) -> Iterator[Run]:
+        """This run and those that it resumed, back to one whose changes the owner has taken."""
+        run: Run | None = self.kept.run
+        while run and (run is self.kept.run or run.changes != "applied"):
+            yield run
+            run = self.kept.store.get(next(self.events("run.start", run), {}).get("resumed", ""))
 
     @property
     def start(self) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from fumehood.policy.reviewing import ReviewRules
 from fumehood.record.home import write_whole
 from fumehood.record.log import Log
 from fumehood.review.dependencies import check_dependencies
-from fumehood.review.diff import Diff, as_flags
-from fumehood.review.hostfiles import host_files
+from fumehood.review.diff import CommitReader, Diff, as_flags
+from fumehood.review.hostfiles import host_files, only_in_commits
 from fumehood.review.leaks import check_leaks
 from fumehood.review.report import Decision, Finding, Report, SlowResults
 from fumehood.review.secrets import redacted
@@ -63,14 +63,14 @@ class Gate:
     """Between one diff and one target: the project, unless a repository's address is given."""
 
     def __init__(self, diff: Diff, rules: ReviewRules, target: str | None = None) -> None:
-        self._diff = diff
+        self.diff = diff
         self._rules = rules
         self._target = target or diff.project
         self.slow = self._kept_results()
 
     def _kept_results(self) -> SlowResults | None:
-        diff = self._diff
-        if not (same := [event for event in diff.events("review") if event["diff"] == diff.digest]):
+        diff = self.diff
+        if not (same := [event for event in diff.events("review") if event["files"] == diff.files_digest]):
             return None
         path = diff.folder / f"review-{same[-1]['report']}.json"
         data = path.read_bytes() if path.exists() else b""
@@ -85,11 +85,14 @@ class Gate:
 
     def report(self) -> Report:
         """Runs the quick checks, and adds what is known from a full review of the same diff."""
-        diff = self._diff
+        diff = self.diff
         report = Report(run=diff.kept.run.id, diff=diff.digest, target=self._target, files=len(diff.files))
         check_leaks(diff, report)
         check_dependencies(diff, self._rules, report)
         report.findings += host_files(diff, self._rules)
+        if diff.additions:
+            report.findings += only_in_commits(diff)
+            report.unchecked.append(("The commits' own versions of files, other than for credentials", ""))
         if sources := diff.private:
             leaves = self._target != diff.project
             report.findings.append(
@@ -108,7 +111,7 @@ class Gate:
 
     def _add_decision(self, report: Report) -> None:
         """The last one on this diff and target. A yes does not cover a flag that was raised after it."""
-        made = [msgspec.convert(event, Decision) for event in self._diff.events("review.decision")]
+        made = [msgspec.convert(event, Decision) for event in self.diff.events("review.decision")]
         same = [each for each in made if (each.diff, each.target) == (report.diff, report.target)]
         if same and (same[-1].verdict == "rejected" or set(same[-1].flags) >= set(map(_key, report.flags))):
             report.decision = same[-1]
@@ -118,12 +121,13 @@ class Gate:
     def record(self, report: Report) -> None:
         data = msgspec.json.encode(_Stored(report, self.slow))
         digest = hashlib.sha256(data).hexdigest()
-        self._diff.folder.mkdir(parents=True, exist_ok=True)
-        write_whole(self._diff.folder / f"review-{digest}.json", data)
-        log = Log(self._diff.kept.store, self._diff.kept.run)
+        self.diff.folder.mkdir(parents=True, exist_ok=True)
+        write_whole(self.diff.folder / f"review-{digest}.json", data)
+        log = Log(self.diff.kept.store, self.diff.kept.run)
         log.add(
             "review",
             diff=report.diff,
+            files=self.diff.files_digest,
             target=report.target,
             report=digest,
             flags=len(report.flags),
@@ -141,7 +145,7 @@ class Gate:
             verdict, one_line(reviewer), report.target, report.diff, flags, one_line(note, 2000), now
         )
         self.record(report)
-        log = Log(self._diff.kept.store, self._diff.kept.run)
+        log = Log(self.diff.kept.store, self.diff.kept.run)
         log.add("review.decision", **msgspec.structs.asdict(report.decision))
         log.commit()
         return report
@@ -168,10 +172,12 @@ class Gate:
         )
 
 
-def check_before_apply(kept: Kept, chosen: list[Change], options: Mapping[str, Any]) -> None:
+def check_before_apply(
+    kept: Kept, chosen: list[Change], options: Mapping[str, Any], read_commits: CommitReader
+) -> None:
     """`options` are those of `apply`."""
     commits = options.get("commits", True)
-    if chosen or (commits and kept.run.changes == "pending"):
-        diff = Diff(kept, chosen, commits=commits)
+    if chosen or (commits and kept.waiting_commits()):
+        diff = Diff(kept, chosen, read_commits if commits else None)
         same = as_flags(options.get("include", ()), options.get("skip", ()), commits)
         Gate(diff, diff.owners_rules()).require(same)

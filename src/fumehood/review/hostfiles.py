@@ -10,6 +10,7 @@ from typing import Any
 
 from fumehood.policy.reviewing import ReviewRules
 from fumehood.review.diff import Diff
+from fumehood.review.manifests import reader_for
 from fumehood.review.report import Finding
 from fumehood.workspace.base import EXECUTABLE, LINK, Version
 from fumehood.workspace.changes import LARGEST_TEXT, Change
@@ -146,3 +147,12 @@ def host_files(diff: Diff, rules: ReviewRules) -> Iterator[Finding]:
             yield Finding("host", path, f"run when you ask for it ({change.kind})", holds=False)
         if (reader := _WITH_PARTS.get(path.rpartition("/")[2])) and new and new.size <= LARGEST_TEXT:
             yield from _changed_parts(diff, change, reader)
+
+
+def only_in_commits(diff: Diff) -> Iterator[Finding]:
+    """A branch is checked out later, so it must not be a way to bring such a file unseen."""
+    seen = {change.path for change in diff.files}
+    for commit, path, _ in diff.additions:
+        if path not in seen and (_ANY_HELD.search(path) or reader_for(path)):
+            seen.add(path)
+            yield Finding("host", path, "settings or dependencies that only a commit changes", commit[:12])

@@ -4,6 +4,8 @@ import os
 import re
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from fumehood.gateway.authority import Authority
 from fumehood.gateway.planted import planted_for
 from fumehood.record.masker import MASK
@@ -15,7 +17,9 @@ from fumehood.workspace.base import Version
 from fumehood.workspace.changes import LARGEST_TEXT
 
 _MOST_IN_A_FILE = 20
-_TESTS = re.compile(r"(^|/)(tests?|testdata|fixtures|__tests__|spec)/|(^|/)test_[^/]*$|[._](test|spec)\.\w+$")
+_TESTS = re.compile(
+    r"(^|[/ ])(tests?|testdata|fixtures|__tests__|spec)/|(^|/)test_[^/]*$|[._](test|spec)\.\w+$"
+)
 
 
 def _text(diff: Diff, version: Version | None) -> bytes:
@@ -58,10 +62,15 @@ def check_leaks(diff: Diff, report: Report) -> None:
             found.append(Finding("secret", change.path, "one of your policy's secrets"))
     names = b"\n".join(os.fsencode(change.path) for change in diff.files if not change.old)
     found += search.through("the new files' names", names, lines=False)
-    for event in diff.events("planted"):
-        found.append(
-            Finding("planted", event["host"], f"the run put a planted credential in a {event['channel']}")
+    for commit, path, text in diff.additions:
+        place = f"commit {commit[:12]} {path}".strip()
+        added = search.through(place, text.replace(b"\0", b""), lines=False)
+        found += (
+            replace(each, what=f"{each.what} (rewrite the commit, or use --no-commits)") for each in added
         )
+    for event in (event for run in diff.lineage() for event in diff.events("planted", run)):
+        what = f"run {event['run']} put a planted credential in a {event['channel']}"
+        found.append(Finding("planted", event["host"], what))
     if large := [change.path for change in diff.files if change.new and change.new.size > LARGEST_TEXT]:
         report.unchecked.append(("The content of files over 32 MiB", some(large)))
     if diff.start.get("policy", {}).get("review", {}).get("plant"):

@@ -28,7 +28,12 @@ _MOST_WITHHELD = 1000
 
 
 def furnish(home: Path, machine: Machine, workspace: Workspace, boundary: Boundary) -> None:
-    files = machine.home_files | boundary.planted_files
+    files = dict(machine.home_files)
+    for name, content in boundary.planted_files.items():
+        if not os.path.lexists(
+            home / name.partition("/")[0]
+        ):  # a template or an earlier run may have its own
+            files[name] = content
     if workspace.survey and workspace.survey.git_identity:
         identity, restored = workspace.survey.git_identity, read_small(f"{home}/.gitconfig") or b""
         files[".gitconfig"] = identity + restored.replace(identity, b"")

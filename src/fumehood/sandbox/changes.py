@@ -44,7 +44,7 @@ def apply_run(kept: Kept, **options: Unpack[ApplyOptions]) -> Applied:
             f"there is no option {unknown[0]!r}; the options are {', '.join(ApplyOptions.__annotations__)}"
         )
     chosen = kept.choose(options.get("include", ()), options.get("skip", ()))
-    check_before_apply(kept, chosen, options)
+    check_before_apply(kept, chosen, options, added_by_commits)
     return _bring_home(kept, chosen, options)
 
 

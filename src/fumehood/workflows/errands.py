@@ -21,6 +21,7 @@ from fumehood.threads import offload
 from fumehood.workspace.base import LINK
 from fumehood.workspace.project import read_small
 
+_ALL = {"runs": 10**6, "size": 1 << 50, "age": None}  # an errand pushes no run out of the record
 _SHOWN_LINES, _SHOWN_CHARACTERS = 30, 4000
 
 
@@ -44,6 +45,8 @@ async def errand(
     diff: Diff, purpose: str, policy: Policy, workspace: str | None = None, **flags: Unpack[Options]
 ) -> AsyncIterator[AsyncSandbox]:
     flags["title"] = f"review of {diff.kept.run.id}: {purpose}"
+    flags["tenant"] = diff.kept.run.tenant
+    policy = policy.widened({"record": {"keep": _ALL}})
     await (box := AsyncSandbox(policy, workspace, **flags)).start()
     try:
         yield box

@@ -17,6 +17,7 @@ from fumehood.review.gate import Gate
 from fumehood.review.markdown import markdown
 from fumehood.review.report import Report, SlowResults
 from fumehood.sandbox.bridge import Bound, Facade, blocking, on_loop
+from fumehood.sandbox.changes import added_by_commits
 from fumehood.sandbox.options import Options
 from fumehood.sandbox.runs import open_store
 from fumehood.text import one_line
@@ -24,7 +25,7 @@ from fumehood.threads import offload
 from fumehood.workflows import github
 from fumehood.workflows.errands import run_tests
 from fumehood.workflows.scanners import static_scan
-from fumehood.workspace.kept import Kept
+from fumehood.workspace.kept import Kept, under
 
 _LONGEST_BODY = 65_536  # GitHub's limit
 
@@ -67,19 +68,26 @@ class AsyncReview(Bound):
             raise UsageError('the target is "project" or "pr"')
         store = open_store()
         kept = Kept(store, store.find(run))
-        files = kept.choose(include, skip) or kept.changes().files * (kept.run.changes == "applied")
-        self._diff = Diff(kept, files, commits=commits)
-        self._policy = (policy or self._diff.owners_policy()).widened(
-            {"review": {"test": test}} if test else {}
-        )
+        changes = kept.changes()
+        every = changes.files + under(include, changes.behind, "ignored file", kept.blobs)
+        skipped = set(under(skip, every, "change", kept.blobs))
+        # A pull request takes the files, whether or not some are home already, and never the commits.
+        self._diff = Diff(kept, [change for change in every if change not in skipped], None)
+        waiting = kept.choose(include, skip) if include or kept.run.changes == "pending" else []
+        self._waiting = Diff(kept, waiting, added_by_commits if commits else None)
+        owners = policy or self._diff.owners_policy()
+        self._policy = owners.widened({"review": {"test": test}} if test else {})
         self._flags = flags
-        self._choice = as_flags(include, skip, commits)
+        self._choice = as_flags(include, skip)
         self._repository = repository
         self._for_pr = target == "pr" or bool(repository)
 
     def _gate(self, *, for_pr: bool = False) -> Gate:
-        target = github.address_of(self._policy, self._repository_name()) if for_pr or self._for_pr else None
-        return Gate(self._diff, self._policy.review, target)
+        rules = self._policy.review
+        if for_pr or self._for_pr:
+            return Gate(self._diff, rules, github.address_of(self._policy, self._repository_name()))
+        is_waiting = self._waiting.files or self._waiting.kept.run.changes == "pending"
+        return Gate(self._waiting if is_waiting else self._diff, rules)
 
     def _repository_name(self) -> str:
         return github.repository_of(self._diff.project, self._policy, self._repository)
@@ -90,7 +98,7 @@ class AsyncReview(Bound):
         return await self._run(await offload(self._gate))
 
     async def _run(self, gate: Gate) -> Report:
-        diff, results = self._diff, SlowResults()
+        diff, results = gate.diff, SlowResults()
         diff.folder.mkdir(parents=True, exist_ok=True)
         await static_scan(diff, self._policy, results)
         await run_tests(diff, self._policy, self._flags, results)
