@@ -1,5 +1,6 @@
 import asyncio
 import os
+from pathlib import Path
 
 import pytest
 
@@ -25,3 +26,13 @@ def whisper(monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", os.environ["FUMEHOOD_TEST_HUB"])
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", os.environ["FUMEHOOD_TEST_HUB"])
     return "openai/whisper-tiny"
+
+
+@pytest.fixture(scope="session")
+def converted(tmp_path_factory):
+    """The same model as a folder in CTranslate2's layout, which starts sooner."""
+    from fumehood.media.inside import weights
+
+    [published] = Path(os.environ["FUMEHOOD_TEST_HUB"]).glob("*whisper-tiny/snapshots/*")
+    weights.convert(published, folder := tmp_path_factory.mktemp("whisper") / "model")
+    return folder

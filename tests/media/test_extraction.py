@@ -2,14 +2,13 @@
 
 import hashlib
 import io
-import shutil
 import wave
 from pathlib import Path
 
 import pytest
 from PIL import Image
 from support.recordings import picture, recording, saved, speech
-from support.shell import events, record_text
+from support.shell import events, record_text, write
 
 from fumehood import MediaError, Policy
 from fumehood.media import whisper as models
@@ -60,23 +59,14 @@ def test_a_film_gives_its_words_and_its_speech_with_their_times(attached, tmp_pa
     assert "shown] Press the green button" in found.pieces()[0].text
 
 
-def test_a_model_can_be_a_folder_in_either_layout(attached, tmp_path, whisper, monkeypatch):
-    from fumehood.media.inside import weights
-
-    (published := tmp_path / "published").mkdir()
-    for name, path in models.find(whisper, may_download=False)[1].items():
-        (published / name).symlink_to(path)
-    weights.convert(published, tmp_path / "converted")
-    monkeypatch.setenv("FUMEHOOD_WHISPER_MODEL", str(tmp_path / "converted"))
-    path = recording(
-        tmp_path / "note.ogg",
-        sound=speech("Good morning, my friend.", tmp_path / "s.wav"),
-        codecs=("", "libopus"),
-    )
+def test_a_model_can_be_a_folder(attached, tmp_path, converted, monkeypatch):
+    monkeypatch.setenv("FUMEHOOD_WHISPER_MODEL", str(converted))
+    words = speech("Good morning, my friend.", tmp_path / "s.wav")
+    path = recording(tmp_path / "note.ogg", sound=words, codecs=("", "libopus"))
     assert "good morning" in attached(path)[0].pieces()[0].text.lower()
-    shutil.copy(path, tmp_path / "converted/model.bin")
+    broken = write(tmp_path / "broken", dict.fromkeys(("model.bin", "config.json", "tokenizer.json"), "{}"))
     with pytest.raises(MediaError, match="the Whisper model cannot be loaded"):
-        attached(path)
+        attached(path, whisper_model=str(broken))
 
 
 @pytest.mark.parametrize(
