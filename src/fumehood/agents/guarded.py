@@ -55,9 +55,10 @@ def _text(message: ModelMessage) -> str:
     return "\n".join(str(each) for each in _pieces(message) if not isinstance(each, BinaryContent))
 
 
-def _media(message: ModelMessage) -> list[dict[str, object]]:
+def _media(messages: list[ModelMessage]) -> list[dict[str, object]]:
     return [
         {"type": each.media_type, "size": len(each.data), "sha256": hashlib.sha256(each.data).hexdigest()}
+        for message in messages
         for each in _pieces(message)
         if isinstance(each, BinaryContent)
     ]
@@ -104,16 +105,16 @@ class Guarded(WrapperModel):
             try:
                 reply = await self.wrapped.request(messages, settings, asked)
             except (problems.ModelAPIError, problems.UnexpectedModelBehavior) as error:
-                await self._failed(error, attempt)
+                await self._failed(error, attempt, messages)
             else:
                 await self._count(messages, reply, time.monotonic() - started)
                 break
         return reply
 
-    async def _failed(self, error: Exception, attempt: int) -> None:
+    async def _failed(self, error: Exception, attempt: int, messages: list[ModelMessage]) -> None:
         """Returns when it is time to try again."""
         said = one_line(self._key.text(self._mind.masker.text(str(error))), 400)
-        await self._mind.note("model.error", attempt=attempt, error=said)
+        await self._mind.note("model.error", attempt=attempt, error=said, media=_media(messages))
         if isinstance(error, problems.ModelContextWindowExceededError):
             raise ContextError(f"{self._choice}: {said}; use a model with a larger context") from None
         pause = getattr(error, "retry_after", None)
@@ -136,7 +137,7 @@ class Guarded(WrapperModel):
             tokens_out=given,
             cost=cost,
             seconds=round(seconds, 3),
-            media=_media(messages[-1]),
+            media=_media(messages),
         )
 
     def _unguarded(self, *_: object, **__: object) -> NoReturn:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-from fumehood.agents import cache, origins, prompts, sight
+from fumehood.agents import attached, cache, origins, prompts, sight
 from fumehood.agents.cache import Entry, Move
 from fumehood.agents.driver import Driver
 from fumehood.agents.forms import Form
@@ -16,6 +16,7 @@ from fumehood.agents.sight import Target
 from fumehood.browser.controls import Control
 from fumehood.browser.observation import LEAST_CAP, USUAL_CAP
 from fumehood.errors import BrowserError, ContextError, ModelError, UsageError
+from fumehood.media import Media
 from fumehood.text import count, one_line
 from fumehood.workflows.toolkit.output import labelled
 
@@ -43,11 +44,14 @@ class Allowance:
 
 
 class Pilot:
-    def __init__(self, driver: Driver, mind: Mind, step: Form, allowance: Allowance, report: Report) -> None:
+    def __init__(
+        self, driver: Driver, mind: Mind, step: Form, allowance: Allowance, report: Report, media: Media
+    ) -> None:
         self.by: Judge = "cache"
         self.task = driver.values.fill(step.text, stored=False)  # stored values came from outside
         self._driver = driver
         self._mind = mind
+        self._media = media
         self._step = step
         self._allowance = allowance
         self._report = report
@@ -236,7 +240,8 @@ class Pilot:
             listed = set(re.findall(r"\]\((\w+)", text + found))
             shown = [each for each in controls if each.ref in listed]
             schema = prompts.possible(shown, self._step.stores, is_cut=seen.pages > 1)
-        parts = self._prompt([text, found])
+        await self._media.look(page)
+        parts = attached.content(self._media, await self._mind.choice()) + self._prompt([text, found])
         return await self._mind.ask(prompts.INSTRUCTIONS, parts, schema, most_tokens=_REPLY_TOKENS)
 
     def _prompt(self, page: list[str]) -> list["UserContent"]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fumehood.agents import cache, forms, plain, prompts
+from fumehood.agents.attached import Wanted
 from fumehood.agents.bounds import bounded
 from fumehood.agents.cache import Cache
 from fumehood.agents.choice import Choice
@@ -16,7 +17,8 @@ from fumehood.agents.models import Mind, ModelOptions
 from fumehood.agents.outcome import Failed, Judge, RunResult, Step, Verdict
 from fumehood.agents.pilot import Allowance, Pilot
 from fumehood.agents.plan import Plan
-from fumehood.errors import FumehoodError, LimitError
+from fumehood.errors import FumehoodError, LimitError, UsageError
+from fumehood.media import Media
 from fumehood.policy.units import Duration
 from fumehood.sandbox.asynchronous import AsyncSandbox
 from fumehood.sandbox.bridge import Bound, on_loop
@@ -38,6 +40,7 @@ class Manner(NamedTuple):
     seconds: Duration
     max_steps: int
     model: ModelOptions
+    media: Wanted = Wanted()
     cache: bool = False
     cache_dir: str | os.PathLike[str] | None = None
     output_schema: dict[str, Any] | None = None
@@ -54,6 +57,7 @@ class Runner(Bound):
         self._manner = manner
         self._driver = Driver(box, plan.values, plan.url)
         self._mind = Mind(box, on_choice=manner.on_choice, **manner.model)
+        self._media = Media(box, manner.media.choices)
         self._allowance = Allowance(manner.max_steps)
         self._cache: Cache | None = None
         self._seen: Counter[str] = Counter()
@@ -77,13 +81,17 @@ class Runner(Bound):
     async def _steps(self) -> None:
         plan, manner = self._plan, self._manner
         if any(step.kind == "model" for step in plan.steps):
-            if manner.cache:
+            files = "".join([(await self._media.attach(path)).sha256 for path in manner.media.paths])
+            # A replay compares a page's text, which says nothing of what a model saw in its pixels.
+            if manner.cache and not manner.media.choices.vision:
                 whose = f"{self._box._session.tenant} {'' if manner.cache_dir else os.getcwd()}"
                 self._cache = await offload(
-                    Cache, manner.cache_dir, whose + plan.identity, self._box.job.masker
+                    Cache, manner.cache_dir, whose + plan.identity + files, self._box.job.masker
                 )
             if not (self._cache and self._cache.kept):
                 await self._mind.choice()  # so that a test which cannot finish does not begin
+        elif manner.media.paths and not plan.test:
+            raise UsageError("these steps need no model, so nothing would read an attachment; drop --attach")
         for step in plan.steps:
             self._begun += 1
             await self._step(step)
@@ -94,7 +102,7 @@ class Runner(Bound):
 
     async def _step(self, step: Form) -> None:
         pilot = (
-            Pilot(self._driver, self._mind, step, self._allowance, self._acted)
+            Pilot(self._driver, self._mind, step, self._allowance, self._acted, self._media)
             if step.kind == "model"
             else None
         )

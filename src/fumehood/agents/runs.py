@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Unpack, cast
 
 from fumehood.agents import boxes, plan, reports
+from fumehood.agents.attached import MediaOptions, take_media_options
 from fumehood.agents.bounds import seconds_of
 from fumehood.agents.choice import Choice
 from fumehood.agents.models import ModelOptions, take_model_options
@@ -39,7 +40,7 @@ class LoopOptions(Options, ModelOptions, total=False):
     on_start: Callable[[AsyncSandbox], object] | None
 
 
-class RunOptions(LoopOptions, total=False):
+class RunOptions(LoopOptions, MediaOptions, total=False):
     url: str | None
     variables: str | Mapping[str, Any] | None
     variables_file: StrPath | None
@@ -85,8 +86,9 @@ async def carry_out(
 
 
 def _sorted_out(policy: Policy | None, flags: dict[str, Any]) -> tuple[Given, Manner]:
+    media = take_media_options(flags)
     manner = take_manner(flags)._replace(
-        cache=flags.pop("cache", True), cache_dir=flags.pop("cache_dir", None)
+        media=media, cache=flags.pop("cache", True), cache_dir=flags.pop("cache_dir", None)
     )
     said = {name: flags.pop(name) for name in Given._fields if name in flags}
     said["profile"] = flags.pop("auth", None) or said.get("profile")

@@ -44,6 +44,13 @@ _RUN_FLAGS = (
         "--provider", metavar="local|cdp", help="cdp drives a browser outside, which is not confined."
     ),
     click.option("--cdp-endpoint", metavar="URL", help="That browser's address."),
+    click.option(
+        "--attach", metavar="FILE", multiple=True, help="A picture, a sound or a video for the model."
+    ),
+    click.option("--vision", is_flag=True, help="Give the model pictures and screenshots, not their text."),
+    click.option("--direct-audio", is_flag=True, help="Give the model sound, not its transcript."),
+    click.option("--whisper-model", metavar="NAME", help="For speech: a folder, or a name to download."),
+    click.option("--ocr-language", metavar="CODE", help="For text in pictures. Default: eng."),
     click.option("--no-cache", is_flag=True, help="Neither replay nor keep the model's actions."),
     click.option("--cache-dir", metavar="DIR", help="Keep them there, and not in the state folder."),
     click.option("--headless", is_flag=True, help="The browser always is."),
