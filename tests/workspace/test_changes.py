@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pexpect
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support.shell import CANARY, FUMEHOOD, cli, ok, sh, tree, write
 
@@ -76,6 +76,7 @@ def check_round_trip(trees):
 
 @settings(max_examples=12)
 @given(two_trees())
+@example(({"d": "b"}, {"d/a": "b"}))
 def test_apply_and_the_patch_give_the_sandboxs_tree_and_undo_restores(trees):
     check_round_trip(trees)
 
@@ -348,6 +349,20 @@ def test_merges_agree_with_git(mine, theirs):
             assert (
                 (blobs / plan.edits["f"].after.digest).read_bytes() if plan.swaps("") else texts[0]
             ) == by_git.stdout
+
+
+def test_discarding_after_a_conflict_leaves_no_content(project, state):
+    box = run(project, "echo theirs > app.txt")
+    sh("echo mine > app.txt")
+    assert cli("apply", box.id).returncode == 1
+    box.discard()
+    assert [path for path in (state / "runs" / box.id).iterdir() if path.is_dir()] == []
+
+
+def test_the_folder_that_the_owner_stands_in_stays(project):
+    write(project, {"here/a": "a", "there/b": "b"})
+    assert cli("apply", run(project, "rm -r here there").id, cwd=project / "here").returncode == 0
+    assert sorted(path.name for path in project.iterdir()) == ["app.txt", "here"]
 
 
 def test_conflicts_can_be_written_between_markers(project):

@@ -134,6 +134,14 @@ def test_unsound_commits_never_arrive(project, spoil):
     assert box.apply(commits=False).files == ["app.txt"]
 
 
+def test_the_commits_can_come_alone_when_the_files_conflict(project):
+    sh(TWO)
+    box = run(project, WORK)
+    sh("echo mine >> app.txt")
+    assert (cli("apply", box.id).returncode, sh("git branch --list 'fumehood/*'")) == (1, "")
+    assert sh(f"git show {box.apply(skip=['.']).branch}:app.txt; cat app.txt") == "one\nwork\none\nmine\n"
+
+
 def test_undo_leaves_a_branch_that_the_owner_has_taken_up(project):
     sh(TWO)
     box = run(project, f"git checkout -qb idea; {WORK}; git checkout -q main")

@@ -139,9 +139,9 @@ def test_kills_at_random_moments(project, state, everything):
 def test_a_full_disk_changes_nothing(project, state, tmp_path, full):
     cli("exec", "sh", "-c", "echo two > app.txt; mkdir new; yes | head -c 300000 > new/big")
     apply = f"{shlex.join(FUMEHOOD)} apply last"
-    script = f"""cd {tmp_path}; cp -a {full} copy; mount -t tmpfs -o size=2m,mode=700 none {full}; cp -a copy/. {full}
+    script = f"""cd {tmp_path}; cp -a {full} copy; mount -t tmpfs -o size=32m,mode=700 none {full}; cp -a copy/. {full}
     cat /dev/zero > {full}/filler || true
-    for step in $(seq 12); do
+    for step in $(seq 40); do
         if {apply}; then break; fi
         echo $(ls -A project | grep -v filler) $(cat project/app.txt)
         truncate -s -{100 if full == "project" else 24}K {full}/filler

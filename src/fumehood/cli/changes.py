@@ -85,7 +85,14 @@ def apply_command(run: str, undo: bool, **options: Unpack[ApplyOptions]) -> None
 
 
 def apply_and_tell(kept: Kept, **options: Unpack[ApplyOptions]) -> None:
-    applied, name = apply_run(kept, **options), kept.run.id
+    name = kept.run.id
+    try:
+        applied = apply_run(kept, **options)
+    except KeyboardInterrupt:
+        say(
+            f"interrupted. An apply that had begun to write finishes all the same; see fumehood runs show {name}"
+        )
+        raise
     if applied.files:
         place = f"{count(len(applied.files), 'file')} in {one_line(kept.run.project or '')}"
         say(f"applied changes to {place}. To take them back: fumehood apply --undo {name}")

@@ -84,7 +84,7 @@ class Changes(msgspec.Struct, frozen=True):
     @property
     def readable(self) -> str:
         """The patch for a person or a model: binary files are named, and their content is left out."""
-        return re.sub(r"(?m)^index .*\nGIT binary patch\n(?:(?:.+\n)+\n){2}", "Binary file\n", self.patch)
+        return re.sub(r"(?m)^index .*\nGIT binary patch\n(?:(?:.+\n)++\n){2}", "Binary file\n", self.patch)
 
     def __bool__(self) -> bool:
         return bool(self.files)

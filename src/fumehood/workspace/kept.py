@@ -197,6 +197,8 @@ class Kept:
             kept = [folder / name for name in (FILES, _COMMITS, _STATE) if (folder / name).exists()]
             if self.run.changes == "applied":  # its patch stays, as a part of the record
                 kept = [each for each in kept if each.name == _STATE]
+            if not self.receipts():  # an apply that was refused has left its copies
+                remove_tree(folder / UNDO)
             if not kept and self.run.changes != "pending":
                 return False
             log = Log(self.store, self.run)
