@@ -141,7 +141,7 @@ async def changes(toolbox: Toolbox, start: Number = 1) -> Reply:
     lines += [f"ignored by git, so it stays behind: {one_line(path)}" for path in found.ignored[:20]]
     if not lines:
         return Reply("Nothing has changed.")
-    patch = await offload(_part, joined(*lines, found.patch), start, None, "the changed files")
+    patch = await offload(_part, joined(*lines, found.readable), start, None, "the changed files")
     home = f"Once this run has ended, the user can bring them home with `fumehood apply {box.id}`."
     return Reply(
         joined(
