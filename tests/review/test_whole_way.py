@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 from support import keys
 from support.servers import python_index
@@ -9,7 +10,8 @@ from support.shell import cli, events, sh, tree, write
 
 SIGNER = "src/itsdangerous/signer.py"
 WORK = f"""
-uv venv -q && uv pip install -q pathspec
+uv venv -q
+uv pip install -q pathspec
 sed -i 's/^requires-python.*/&\\ndependencies = ["pathspec"]/' pyproject.toml
 printf '\\n\\ndef default_key() -> str:\\n    return "{keys.AWS}"\\n' >> {SIGNER}
 git commit -qam "Add a default key"
@@ -23,6 +25,7 @@ sed -i 's/return "AKIA.*/return os.environ["SIGNING_KEY"]/; s/^import hmac/&\\ni
 def test_a_change_is_flagged_corrected_and_applied_beside_the_owners_edit(net, state, tmp_path, monkeypatch):
     sh(f"tar xf {os.environ['FUMEHOOD_TEST_PACKAGES']}/itsdangerous-2.2.0.tar.gz", tmp_path)
     monkeypatch.chdir(project := tmp_path / "itsdangerous-2.2.0")
+    monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")  # for uv
     net.a.folder = python_index(tmp_path / "index")
     write(project, {"fumehood.toml": f"""
         env = {{ UV_DEFAULT_INDEX = "{net.a.url}/simple" }}
