@@ -6,7 +6,7 @@ from typing import Any
 import click
 import msgspec
 
-from fumehood.cli import drafts
+from fumehood.cli import drafts, starter, terminal
 from fumehood.cli.app import NO
 from fumehood.cli.flags import policy_flags, project_folder
 from fumehood.cli.output import say, show, show_json
@@ -23,29 +23,6 @@ from fumehood.record.store import Store
 from fumehood.record.trust import find_policy, is_trusted, trust
 from fumehood.sandbox.options import settings
 from fumehood.workspace.copy import shared_volumes
-
-_MANIFESTS = {
-    "python": ("pyproject.toml", "requirements.txt", "setup.py", "Pipfile"),
-    "node": ("package.json",),
-    "rust": ("Cargo.toml",),
-    "go": ("go.mod",),
-}
-_STARTER = """\
-# What a sandbox over this project may do. After an edit, run `fumehood trust`.
-
-[network]
-presets = {presets}  # just what installing needs: python, node, rust, go, github
-# allow = ["docs.example.com"]  # hosts that it may read from
-# write = ["staging.example.com"]  # hosts that it may write to as well
-# host_ports = [3000]  # this machine's ports, at the sandbox's localhost
-
-[workspace]
-# show = ["fixtures/big.db"]  # ignored files that it should see
-
-[limits]
-# memory = "8GiB"
-# timeout = "1h"
-"""
 
 
 def _show_grants(policy: Policy) -> None:
@@ -65,12 +42,22 @@ def _named_or_found(path: str) -> Policy:
 
 
 @click.command("init")
-def init_command() -> None:
+@click.option("--postgres/--no-postgres", default=None, help="Give each sandbox a throwaway PostgreSQL.")
+@click.option("--dump", metavar="FILE", help="Seed that database from this dump.")
+def init_command(postgres: bool | None, dump: str | None) -> None:
     """Write a fumehood.toml that fits this project, and trust it."""
-    presets = [name for name, files in _MANIFESTS.items() if any(map(os.path.exists, files))]
+    if postgres is None and not dump and not os.path.lexists(FILE_NAME) and starter.uses_postgres():
+        offer = (
+            "This project uses PostgreSQL. Each sandbox can have a throwaway one, in place of a port to yours"
+        )
+        if not terminal.is_interactive():
+            say(f"{offer}: `fumehood init --postgres [--dump FILE]` writes that")
+        elif postgres := click.confirm(f"{offer}. Set that up?", default=True, err=True):
+            dump = click.prompt("A dump to seed it from, if any", default="", show_default=False, err=True)
+    text = starter.starter(postgres=bool(postgres or dump), dump=dump)
     try:
         with open(FILE_NAME, "x") as file:
-            file.write(_STARTER.format(presets=str(presets).replace("'", '"')))
+            file.write(text)
     except FileExistsError:
         raise UsageError(f"{FILE_NAME} exists already; edit it, then run `fumehood trust`") from None
     trust(Store(), policy := _named_or_found("."))

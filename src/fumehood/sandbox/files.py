@@ -121,6 +121,7 @@ class AsyncFiles(Bound):
 
         with reported(path), await offload(Path(source).open, "rb") as file:
             info = os.fstat(file.fileno())
+            self._session.job.state.holds_files = True
             await self._write(path, chunks(), info.st_mode & 0o777, info.st_size)
 
     @on_loop

@@ -46,9 +46,10 @@ def inputs_of(policy: Policy, workspace: Workspace, home: Path) -> Inputs:
         return {}
     commands = " ".join((*template.root_setup, *template.setup))
     named = {os.path.normpath(word) for word in re.split(r"""[\s'"=<>|&;()]+""", commands)}
+    installs = bool(template.root_setup or template.setup)
     paths = [path for path, _ in survey.sources + survey.extras]
     chosen = {path for path in paths if path in named}
-    chosen |= {path for path, _ in survey.sources if template.setup and _MANIFESTS.fullmatch(path)}
+    chosen |= {path for path, _ in survey.sources if installs and _MANIFESTS.fullmatch(path)}
     for written in template.inputs:
         pattern = "**" if written == "." else workspace.inside(written)
         rules = IgnoreRules({b"": os.fsencode(f"/{pattern}\n/{pattern}/**")})
