@@ -4,30 +4,17 @@ import asyncio
 import re
 
 import pytest
-from mcp import types
 from support.mcp import (
     Raw,
     both_eras,
     over_http,
+    person,
     running,
     use,
 )
 from support.shell import cli, events
 
 from fumehood.mcp import attendance
-
-
-def person(*answers):
-    """Answers each form with the next of these: an action, or a choice."""
-    left, seen = list(answers), []
-
-    async def answer(_, form):
-        seen.append(form.message)
-        if (word := left.pop(0)) in ("decline", "cancel", "accept"):
-            return types.ElicitResult(action=word)
-        return types.ElicitResult(action="accept", content={"allow": word})
-
-    return answer, seen
 
 
 @both_eras

@@ -10,7 +10,7 @@ import subprocess
 
 import httpx2
 import pytest
-from mcp import Client, StdioServerParameters
+from mcp import Client, StdioServerParameters, types
 from mcp.client.streamable_http import streamable_http_client
 
 from fumehood import AsyncSandbox
@@ -54,9 +54,9 @@ def over_stdio(*arguments, **options):
 
 
 @contextlib.asynccontextmanager
-async def running(policy=None, **options):
+async def running(policy=None, tools=STANDARD, **options):
     """The HTTP server on this loop, which saves starting Python again."""
-    bench = OwnersBench(lambda: AsyncSandbox(policy, approver=lambda _: "later"), STANDARD, **options)
+    bench = OwnersBench(lambda: AsyncSandbox(policy, approver=lambda _: "later"), tools, **options)
     with http.listen(0) as listener:
         serving = asyncio.create_task(http.serve_http(bench, listener, TOKEN))
         try:
@@ -118,3 +118,16 @@ class Raw(httpx2.AsyncClient):
 
     async def call(self, tool, **arguments):
         return (await self.ask("tools/call", {"name": tool, "arguments": arguments}))["content"][0]["text"]
+
+
+def person(*answers):
+    """Answers each form with the next of these: an action, or a choice."""
+    left, seen = list(answers), []
+
+    async def answer(_, form):
+        seen.append(form.message)
+        if (word := left.pop(0)) in ("decline", "cancel", "accept"):
+            return types.ElicitResult(action=word)
+        return types.ElicitResult(action="accept", content={"allow": word})
+
+    return answer, seen

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fumehood.cli import summary
-from fumehood.cli.flags import chosen_policy, project_folder, sandbox_flags
+from fumehood.cli.flags import chosen_policy, project_folder, project_for, sandbox_flags
 from fumehood.cli.output import say, show
 from fumehood.errors import UsageError
 from fumehood.gateway.approvals import Approval
@@ -27,6 +27,13 @@ if TYPE_CHECKING:
 
 @click.command("mcp")
 @sandbox_flags
+@click.option(
+    "--model", metavar="NAME", help="Also offer the browser operations that need one: auto, ollama/NAME, ..."
+)
+@click.option(
+    "--max-tokens", metavar="N", type=int, help="That model's budget, over all calls. Default: 2,000,000."
+)
+@click.option("--max-cost", metavar="DOLLARS", type=float, help="The same in money. Default: 5.")
 @click.option(
     "--http",
     metavar="PORT",
@@ -54,6 +61,8 @@ def mcp_command(
     **flags: Any,
 ) -> None:
     """Offer a sandbox over a private copy of the project to an MCP client."""
+    from fumehood.agents.errands import errands
+    from fumehood.agents.models import take_model_options
     from fumehood.mcp.catalogue import offered
 
     if workspace and no_workspace:
@@ -64,10 +73,11 @@ def mcp_command(
         flags["timeout"] = "none"  # it lasts as long as its client, like an interactive exec
 
     def make() -> AsyncSandbox:
-        project = None if no_workspace else folder
-        return AsyncSandbox(chosen, project, title="mcp", job=job, approver=_announce, **flags)
+        project = None if no_workspace else project_for(workspace, flags)
+        return AsyncSandbox(chosen, project, title="mcp", job=job, approver=_announce, progress=say, **flags)
 
-    catalogue = offered(tools)
+    browsing = {name: flags[name] for name in ("profile", "record", "tenant")}
+    catalogue = offered(tools, errands(**take_model_options(flags), **browsing))
     if print_config:
         make()  # a bad option is better found now than in a client's log
         return _print_config(print_config, chosen, http)
@@ -153,7 +163,9 @@ def _print_config(client: str, policy: Policy, port: int | None) -> None:
     argv = [sys.executable, "-P", "-m", "fumehood", "mcp", *_given_options()]
     variables = [name for name in ("FUMEHOOD_HOME", "XDG_STATE_HOME") if name in os.environ]
     variables += [secret.env for secret in policy.secrets.values() if secret.env]
-    variables += [name for name in click.get_current_context().params["env"] if "=" not in name]
+    given = click.get_current_context().params
+    variables += [name for name in given["env"] if "=" not in name]
+    variables += _model_variables(given["model"]) if given["model"] else []
     if port:
         from fumehood.mcp.http import token_file
 
@@ -165,3 +177,13 @@ def _print_config(client: str, policy: Policy, port: int | None) -> None:
     for piece in CLIENTS[client](Launch(argv, variables, _url(port) if port else "")):
         say(f"{piece.advice}:")
         show(piece.text)
+
+
+def _model_variables(model: str) -> list[str]:
+    from fumehood.agents.choice import HOSTED, split
+
+    hosted = [each for name, each in HOSTED.items() if split(model)[0] in (name, "auto")]
+    names = [name for each in hosted for name in (*each.keys, each.url_variable)]
+    return names + ["OLLAMA_HOST", "OLLAMA_BASE_URL", "OLLAMA_MODEL"] * (
+        split(model)[0] in ("ollama", "auto")
+    )

@@ -93,7 +93,10 @@ class OwnersBench(Bench):
         return Reply(joined(reply.text, ended), reply.images, reply.failed)
 
     async def pending(self) -> list[Approval]:
-        return await self.toolbox.box.approvals() if self.has_started else []
+        return [each for box in self._boxes() for each in await box.approvals()]
+
+    def _boxes(self) -> list[AsyncSandbox]:
+        return [self.toolbox.box, *self.toolbox.others] if self.has_started else []
 
     def unasked(self, pending: list[Approval]) -> list[Approval]:
         return [each for each in pending if each.id not in self._asked]
@@ -111,7 +114,8 @@ class OwnersBench(Bench):
         """Only what this call's client was asked, and only once."""
         for approval in call.asked & results.keys():
             call.asked.discard(approval)
-            await questions.answer(self.toolbox.box, approval, results[approval])
+            for box in self._boxes():
+                await questions.answer(box, approval, results[approval])
 
     async def close(self) -> None:
         if self._starting:

@@ -10,7 +10,7 @@ from fumehood.errors import ApprovalError
 from fumehood.gateway.approvals import Answer, Approval, described
 from fumehood.sandbox.asynchronous import AsyncSandbox
 from fumehood.sandbox.bridge import on_loop
-from fumehood.text import one_line
+from fumehood.text import count, one_line
 
 _ANSWERS: dict[str, Answer] = {"no": "no", "yes, once": "yes", "yes, for the rest of the run": "run"}
 
@@ -23,9 +23,13 @@ def can_elicit(client: types.ClientCapabilities | None) -> bool:
 def form(approval: Approval) -> types.ElicitRequestFormParams:
     """It has a field and no default, because some clients accept an empty form by themselves."""
     choices = [words for words, meaning in _ANSWERS.items() if meaning != "run" or approval.for_run]
-    top = f"The sandbox waits for your approval of {_briefly(approval)}."
+    # Some clients show three lines and fold the rest.
+    top = [
+        f"The sandbox waits for your approval: {one_line(approval.action, 300)}",
+        f"It has {count(len(approval.fields), 'field')}. If they are cut here, `fumehood approvals` shows them.",
+    ]
     return types.ElicitRequestFormParams(
-        message="\n".join([top, *described(msgspec.to_builtins(approval))]),
+        message="\n".join([*top, *described(msgspec.to_builtins(approval))]),
         requested_schema={
             "type": "object",
             "properties": {"allow": {"type": "string", "title": "Allow it?", "enum": choices}},
@@ -41,7 +45,7 @@ async def answer(box: AsyncSandbox, approval: str, result: object) -> None:
         return
     meaning = _ANSWERS.get("no" if result.action == "decline" else str((result.content or {}).get("allow")))
     if meaning:
-        with contextlib.suppress(ApprovalError):  # it was answered elsewhere, or has lapsed
+        with contextlib.suppress(ApprovalError):  # it is another sandbox's, was answered, or has lapsed
             box._session.boundary.desk.answer(approval, meaning, "MCP client")
 
 

@@ -96,6 +96,7 @@ class Toolbox:
     def __init__(self, box: "AsyncSandbox", tools: Iterable[Tool]) -> None:
         self.box = box
         self.tools = {each.name: each for each in tools}
+        self.others: set[AsyncSandbox] = set()  # that its tools have started for the calls under way
         self._kept: dict[object, object] = {}
         self._denials = box.job.denials
         self._refusals: dict[tuple[str, str], int] = {}
