@@ -10,11 +10,13 @@ Each request passes `decide()`, the masker and the budgets, and is on the sandbo
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, cast
+from weakref import WeakKeyDictionary
 
 import msgspec
 
 from fumehood.agents.choice import Choice, choose, split
 from fumehood.errors import LimitError, ModelError, RefusedError, UsageError
+from fumehood.gateway.job import Job
 from fumehood.gateway.judge import Refused
 from fumehood.policy.actions import Action, ModelCall
 from fumehood.sandbox.asynchronous import AsyncSandbox
@@ -56,6 +58,10 @@ class Spending(msgspec.Struct):
         self.unpriced |= cost is None
 
 
+# Budgets are the job's, or a caller could renew them by asking for one more operation.
+_SPENT: WeakKeyDictionary[Job, list[Spending]] = WeakKeyDictionary()
+
+
 def take_model_options(flags: dict[str, Any]) -> ModelOptions:
     """Takes the model's options out of `flags`, which keep the sandbox's. All that can be checked unasked is."""
     options: Any = {name: flags.pop(name) for name in ModelOptions.__annotations__ if name in flags}
@@ -80,6 +86,7 @@ class Mind(Bound):
         """`box` has started. `context` is the most tokens that a local model is given room for."""
         super().__init__()
         self.spent = Spending()
+        _SPENT.setdefault(box.job, []).append(self.spent)
         self.chosen: Choice | None = None
         self.masker = box.job.masker
         self._session = box._session
@@ -178,10 +185,10 @@ class Mind(Bound):
         return self.masker.value(answer if is_object else answer["value"])
 
     def _check_budgets(self) -> None:
-        spent = self.spent
+        every = _SPENT[self._session.job]
         for name, used, usual in (
-            ("max_tokens", spent.tokens_in + spent.tokens_out, MAX_TOKENS),
-            ("max_cost", spent.cost, MAX_COST),
+            ("max_tokens", sum(each.tokens_in + each.tokens_out for each in every), MAX_TOKENS),
+            ("max_cost", sum(each.cost for each in every), MAX_COST),
         ):
             most: Any = self._options.get(name) or usual
             if used >= most:
