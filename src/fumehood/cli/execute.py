@@ -9,7 +9,7 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -19,8 +19,13 @@ from fumehood.cli.flags import chosen_policy, project_folder, project_for, sandb
 from fumehood.cli.output import say
 from fumehood.cli.prompt import Console, point_elsewhere
 from fumehood.errors import FumehoodError, UsageError
+from fumehood.policy.actions import Spent
+from fumehood.policy.model import Policy
 from fumehood.record.store import Store
 from fumehood.sandbox.blocking import Output, Process, Sandbox
+
+if TYPE_CHECKING:
+    from fumehood.harness import Harness
 
 _TERMINAL_VARIABLES = ("TERM", "COLORTERM")
 
@@ -31,6 +36,21 @@ _TERMINAL_VARIABLES = ("TERM", "COLORTERM")
 @click.option(
     "--no-tty", is_flag=True, help="Keep the terminal for yourself, and be asked for approvals at it."
 )
+@click.option(
+    "--harness",
+    metavar="NAME",
+    help="Run this agent: claude, codex, opencode or cursor. COMMAND is then its arguments.",
+)
+@click.option("--prompt", metavar="TEXT", help="Run the harness on this, with no terminal interface.")
+@click.option(
+    "--subscription", is_flag=True, help="Use the harness's sign-in on this machine, in place of a key."
+)
+@click.option(
+    "--max-tokens",
+    metavar="COUNT",
+    type=click.IntRange(min=1),
+    help="The harness's cap. Default: 20 million.",
+)
 @click.argument("command", nargs=-1, metavar="[--] [COMMAND]...")
 def exec_command(
     command: tuple[str, ...],
@@ -38,25 +58,25 @@ def exec_command(
     workspace: str | None,
     no_workspace: bool,
     no_tty: bool,
+    prompt: str | None,
     **flags: Any,
 ) -> int:
-    """Run a command, or a shell, in a fresh sandbox over a private copy of the project."""
+    """Run a command, a shell or an agent, in a fresh sandbox over a private copy of the project."""
     if workspace and no_workspace:
         raise UsageError("--workspace and --no-workspace contradict each other; drop one")
     folder = project_folder(workspace)
-    chosen, interactive = chosen_policy(policy, folder), terminal.is_interactive() and not no_tty
+    chosen, project = chosen_policy(policy, folder), None if no_workspace else project_for(workspace, flags)
+    name, choices = flags.pop("harness"), {key: flags.pop(key) for key in ("subscription", "max_tokens")}
+    resumed = Store().find(flags["resume"]).project if name and flags["resume"] and not project else None
+    harness = _harness(name, chosen, project or resumed, prompt, choices)
+    chosen = harness.policy if harness else chosen
+    interactive = terminal.is_interactive() and not no_tty and not prompt
     console = None if interactive else Console.if_there()
     flags["approver"] = point_elsewhere if interactive else console and console.ask
     if interactive and not (flags["timeout"] or chosen.limits.timeout):
         flags["timeout"] = "none"
-    argv = list(command or ["bash"])
-    with Sandbox(
-        chosen,
-        None if no_workspace else project_for(workspace, flags),
-        progress=say,
-        title=shlex.join(argv),
-        **flags,
-    ) as box:
+    argv = [name, *command, *filter(None, [prompt])] if harness else list(command or ["bash"])
+    with Sandbox(chosen, project, progress=say, title=shlex.join(argv), **flags) as box:
         if console:
             console.pending = box.approvals
         for line in summary.withheld(box.withheld):
@@ -64,7 +84,10 @@ def exec_command(
         for port, host_port in box.published.items():
             say(f"port {port} inside is at http://127.0.0.1:{host_port}")
         try:
-            code = _attend(box, argv, console, interactive=interactive)
+            if harness:
+                headless = bool(prompt) or not (interactive or command)
+                argv = harness.command(box, command, headless=headless, resume=bool(flags["resume"]))
+            code = _attend(box, argv, console, prompt, interactive=interactive)
         except FumehoodError as error:
             if box.is_open:
                 say(str(error))
@@ -72,6 +95,8 @@ def exec_command(
         box.close(exit_code=code)
     store = Store()
     run = store.find(box.id)
+    if tokens := harness and box.job.state.spent.get("", Spent()).tokens:
+        say(f"the model used {tokens:,} tokens, of at most {chosen.network.max_tokens:,}")
     for line in summary.after(store, run):
         say(line)
     if run.changes == "pending" and terminal.is_interactive():
@@ -85,8 +110,29 @@ def exec_command(
     )
 
 
-def _attend(box: Sandbox, argv: list[str], console: Console | None, *, interactive: bool) -> int:
-    """Join the command to our own streams and signals until it ends."""
+def _harness(
+    name: str | None, policy: Policy, project: str | None, prompt: str | None, choices: dict[str, Any]
+) -> "Harness | None":
+    if name is None:
+        if prompt is not None or any(choices.values()):
+            raise UsageError(
+                "--prompt, --subscription and --max-tokens are for an agent; name one with --harness"
+            )
+        return None
+    if prompt is not None and not prompt.strip():
+        raise UsageError("the prompt is empty; say what the harness should do")
+    from fumehood.harness import Harness
+
+    harness = Harness(name, policy, project, **choices)
+    for caveat in harness.caveats:
+        say(caveat)
+    return harness
+
+
+def _attend(
+    box: Sandbox, argv: list[str], console: Console | None, prompt: str | None, *, interactive: bool
+) -> int:
+    """Join the command to our own streams and signals until it ends. A `prompt` is all its input."""
     process = box.spawn(
         argv,
         pty=terminal.size() if interactive else False,
@@ -98,7 +144,7 @@ def _attend(box: Sandbox, argv: list[str], console: Console | None, *, interacti
     turn = console.lock if console else contextlib.nullcontext()
     failures: list[OSError] = []
     with terminal.raw() if interactive else contextlib.nullcontext():
-        _in_thread(lambda: _copy_input(process, turn))
+        _in_thread(lambda: _give(process, prompt) if prompt else _copy_input(process, turn))
         copiers = [
             _in_thread(
                 functools.partial(_copy_output, process, stream, fd, turn, failures, plain=bool(console))
@@ -146,6 +192,11 @@ def _forward_signals(box: Sandbox, process: Process, *, interactive: bool) -> No
     signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # in the background, the terminal's input is not ours
     if interactive:
         signal.signal(signal.SIGWINCH, lambda *_: _in_thread(lambda: process.resize(*terminal.size())))
+
+
+def _give(process: Process, text: str) -> None:
+    process.write(text)
+    process.close_stdin()
 
 
 def _copy_input(process: Process, turn: AbstractContextManager[object]) -> None:
