@@ -175,9 +175,9 @@ def test_its_terminal_interface_asks_nothing_and_resume_restores_the_conversatio
             child.send("\r")
         for _ in range(30):  # it saves the conversation on its way out
             child.sendintr()
-            if child.expect([pexpect.TIMEOUT, "fumehood: "], timeout=0.3):
+            if child.expect([pexpect.TIMEOUT, "the model used"], timeout=0.3):
                 break
-        child.expect(pexpect.EOF)
+        child.expect("1 file changed")
     assert "+two" in cli("diff", "last").stdout
     assert [url for url in not_allowed() if "announcement_tip" not in url] == []
     providers.heard.clear()
@@ -219,7 +219,7 @@ def test_a_subscriptions_token_stays_outside(name, start, providers, home, state
     assert not_allowed() == []
 
 
-@every
+@pytest.mark.parametrize("name", ["claude", "codex"])  # by HTTP, and by WebSocket
 def test_the_cap_ends_it_at_a_base_url_of_the_users(name, providers, project, monkeypatch):
     monkeypatch.setenv("ANTHROPIC_AUTH_TOKEN" if name == "claude" else "OPENAI_API_KEY", KEY)
     monkeypatch.setenv("ANTHROPIC_BASE_URL", f"{providers.url}/company")
@@ -233,3 +233,16 @@ def test_the_cap_ends_it_at_a_base_url_of_the_users(name, providers, project, mo
     assert {each.path.rpartition("/")[0] for each in providers.calls} == {"/company/v1"}
     assert 1 <= len(providers.calls) <= 4
     assert credentials(providers) == {KEY}
+
+
+@pytest.mark.parametrize("name", ["claude"])
+def test_its_web_search_is_refused_and_it_carries_on(name, key, start, providers, state):
+    providers.steps = [
+        ("ToolSearch", {"query": "select:WebSearch"}),
+        ("WebSearch", {"query": "a secret"}),
+        "Without it.",
+    ]
+    done = cli(*start, "--prompt", "search")
+    assert (done.returncode, done.stdout) == (0, "Without it.\n"), done.stderr
+    assert 'provider_may = ["web_search"]' in done.stderr
+    assert "web_search_20" not in json.dumps([each.call.get("tools") for each in providers.calls])
