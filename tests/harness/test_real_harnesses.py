@@ -236,7 +236,7 @@ def test_the_cap_ends_it_at_a_base_url_of_the_users(name, providers, project, mo
 
 
 @pytest.mark.parametrize("name", ["claude"])
-def test_its_web_search_is_refused_and_it_carries_on(name, key, start, providers, state):
+def test_its_web_search_is_refused_and_it_carries_on_also_at_a_terminal(name, key, start, providers, state):
     providers.steps = [
         ("ToolSearch", {"query": "select:WebSearch"}),
         ("WebSearch", {"query": "a secret"}),
@@ -246,3 +246,5 @@ def test_its_web_search_is_refused_and_it_carries_on(name, key, start, providers
     assert (done.returncode, done.stdout) == (0, "Without it.\n"), done.stderr
     assert 'provider_may = ["web_search"]' in done.stderr
     assert "web_search_20" not in json.dumps([each.call.get("tools") for each in providers.calls])
+    with at_a_terminal(*start, "--resume", "last") as child:
+        child.expect("Without")

@@ -61,7 +61,7 @@ def exec_command(
     prompt: str | None,
     **flags: Any,
 ) -> int:
-    """Run a command, a shell or an agent, in a fresh sandbox over a private copy of the project."""
+    """Run a command, a shell or an agent in a fresh sandbox over a private copy of the project."""
     if workspace and no_workspace:
         raise UsageError("--workspace and --no-workspace contradict each other; drop one")
     folder = project_folder(workspace)
@@ -93,6 +93,9 @@ def exec_command(
                 say(str(error))
             code = COULD_NOT_RUN
         box.close(exit_code=code)
+    for number in (signal.SIGTERM, signal.SIGHUP):  # nothing is left to stop, so now they end us
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
     store = Store()
     run = store.find(box.id)
     if tokens := harness and box.job.state.spent.get("", Spent()).tokens:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import PurePosixPath
 from typing import TypedDict, Unpack
 
 from fumehood.errors import PolicyError, UsageError
@@ -89,9 +90,14 @@ class AsyncHarness(Bound):
         ):  # it may be a subcommand, which comes first
             start = list(preset.headless)
             del rest[0]
-        if resume and await box.files.exists(f"{HOME}/{preset.conversations}"):
-            start += (preset.resume_headless if start else ()) or preset.resume
+        if resume and (last := await self._last_conversation(box)):
+            words = (preset.resume_headless if start else ()) or preset.resume
+            start += expansion.filled(words, {"conversation": PurePosixPath(last).stem})
         return [self._program.path, *preset.options, *start, *rest]
+
+    async def _last_conversation(self, box: AsyncSandbox) -> str:
+        newest = ["sh", "-c", "ls -td -- $1 | head -n 1", "sh", f"{HOME}/{self.preset.conversations}"]
+        return (await box.exec(newest, timeout=60)).stdout.strip()
 
     async def _furnish(self, box: AsyncSandbox) -> None:
         box._session.check()
