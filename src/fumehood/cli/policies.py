@@ -51,7 +51,7 @@ def init_command(postgres: bool | None, dump: str | None) -> None:
             "This project uses PostgreSQL. Each sandbox can have a throwaway one, in place of a port to yours"
         )
         if not terminal.is_interactive():
-            say(f"{offer}: `fumehood init --postgres [--dump FILE]` writes that")
+            say(f"{offer}: remove {FILE_NAME}, and run `fumehood init --postgres [--dump FILE]`")
         elif postgres := click.confirm(f"{offer}. Set that up?", default=True, err=True):
             dump = click.prompt("A dump to seed it from, if any", default="", show_default=False, err=True)
     text = starter.starter(postgres=bool(postgres or dump), dump=dump)

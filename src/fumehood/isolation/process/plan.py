@@ -76,6 +76,7 @@ class Plan:
             source = self._staged(self.own_folder(Path(volume.source)))
         elif volume.kind == "layer":
             upper = self.own_folder(Path(volume.writes_to))
+            os.chmod(upper, os.stat(volume.source).st_mode & 0o777 | 0o700)  # an overlay's top has this mode
             work = self.own_folder(self._spec.scratch / f"work-{os.path.basename(upper)}")
             source = self._staged(volume.source, upper=upper, work=work, **mapped)
         else:
