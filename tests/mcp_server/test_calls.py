@@ -85,7 +85,7 @@ def test_a_reply_lost_unnoticed_is_known_by_its_key_or_its_id():
 
 
 @both_eras
-@pytest.mark.parametrize("transport", ["stdio", "http"])
+@pytest.mark.parametrize("transport", [pytest.param("stdio", marks=pytest.mark.big), "http"])
 def test_a_long_call_reports_progress_and_can_be_cancelled(mode, transport, project, monkeypatch):
     monkeypatch.setattr(server, "GRACE_SECONDS", 0.05)
 

@@ -1,7 +1,9 @@
 """`fumehood mcp` in a process of its own, driven by the official client."""
 
 import asyncio
+import json
 import os
+import subprocess
 
 import pytest
 from support.devserver import APP, ref
@@ -16,7 +18,7 @@ from support.mcp import (
     running,
     use,
 )
-from support.shell import cli, write
+from support.shell import FUMEHOOD, cli, write
 
 
 async def click_through(client, mode):
@@ -113,3 +115,30 @@ def test_bad_options_are_refused_before_serving(project):
     write(project, {"fumehood.toml": "[browser]\ncontrols = true\n"})
     refused = cli("mcp")
     assert refused.returncode == 2 and "raw browser controls" in refused.stderr and not refused.stdout
+
+
+def test_a_signal_keeps_the_work_and_the_next_server_can_resume_it(project, state):
+    hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}}
+    call = {"name": "run_command", "arguments": {"command": "echo kept > new.txt; echo begun; sleep 100"}}
+    messages = [
+        {"id": 1, "method": "initialize", "params": hello},
+        {"method": "notifications/initialized"},
+        {"id": 2, "method": "tools/call", "params": call | {"_meta": {"progressToken": 1}}},
+    ]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([*FUMEHOOD, "mcp"], text=True, **pipes) as server:
+        print(
+            *(json.dumps({"jsonrpc": "2.0"} | each) for each in messages),
+            sep="\n",
+            file=server.stdin,
+            flush=True,
+        )
+        assert any(json.loads(line).get("params", {}).get("message") == "begun" for line in server.stdout)
+        server.terminate()
+        assert server.wait() == 0 and "1 file changed" in server.stderr.read()
+
+    async def main():
+        async with over_stdio("--resume", "last") as client:
+            assert "kept" in await use(client, "read_file", path="new.txt")
+
+    asyncio.run(main())

@@ -82,6 +82,7 @@ def test_a_command_gives_its_exit_code_and_both_ends_of_its_output(model):
     assert len(model("run_command", command="head -c 100000 /dev/zero")) < CAP + 300
 
 
+@pytest.mark.big
 def test_a_model_cannot_pass_the_policys_time_limit():
     with Sandbox(Policy(limits={"command": {"timeout": 2}})) as box:
         model = Model(box)
