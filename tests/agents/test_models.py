@@ -1,6 +1,7 @@
 """Real provider libraries against loopback servers; the model's words are scripted."""
 
 import asyncio
+import dataclasses
 
 import pytest
 from support.models import KEY, NAMES, Call, Fault
@@ -15,6 +16,11 @@ from fumehood.policy.decide import decide
 
 PRICE = {"type": "object", "properties": {"price": {"type": "number"}}, "required": ["price"]}
 SECRET = "Dummy p@ss/42"
+
+
+@dataclasses.dataclass
+class Found:
+    line: str
 
 
 def thinking(work, policy=None, box=None, **options):
@@ -54,8 +60,8 @@ def test_openai_itself_is_asked_by_its_responses_protocol(model, monkeypatch):
 
 @pytest.mark.parametrize("provider", ["ollama", "anthropic"])
 def test_no_secret_reaches_a_model_by_prompt_instructions_or_tool(model, provider):
-    def read_file(name: str) -> dict:
-        return {name: f"password={SECRET}"}
+    def read_file(name: str):
+        return {name: Found(f"password={SECRET}")}
 
     async def work(mind):
         agent = await mind.agent(instructions=f"Never say {SECRET}", tools=[read_file])

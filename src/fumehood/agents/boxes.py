@@ -25,7 +25,7 @@ def alone(plan: Plan, flags: dict[str, Any]) -> AsyncSandbox:
 
 def kind_of(plan: Plan) -> str:
     """Plans of one kind have the same authority, so they can share a pool."""
-    return repr((plan.policy, plan.secrets, plan.profile))
+    return repr((plan.policy, plan.secrets, plan.profile, plan.needs_browser))
 
 
 class Supply:

@@ -118,8 +118,14 @@ async def _ask_ollama(url: Url, path: str, body: object = None) -> dict[str, Any
     return found if isinstance(found, dict) else {}
 
 
-async def _from_ollama(url: Url, model: str, *, named: bool) -> Choice | None:
-    if not (shown := await _ask_ollama(url, "show", {"model": model})):
+async def _installed(url: Url) -> dict[str, dict[str, Any]] | None:
+    """None if no Ollama answers."""
+    listed = await _ask_ollama(url, "tags")
+    return {each["name"]: each for each in listed.get("models") or ()} if listed else None
+
+
+async def _from_ollama(url: Url, model: str, listed: dict[str, Any], *, named: bool) -> Choice | None:
+    if not (shown := listed | await _ask_ollama(url, "show", {"model": model})):
         return None
     sizes = [size for key, size in (shown.get("model_info") or {}).items() if key.endswith(".context_length")]
     relayed = bool(shown.get("remote_host")) or model.endswith(("-cloud", ":cloud"))
@@ -130,20 +136,21 @@ async def _from_ollama(url: Url, model: str, *, named: bool) -> Choice | None:
 
 async def _named_ollama(model: str, *, named: bool = True) -> Choice:
     url = _ollama_url()
-    if choice := await _from_ollama(url, model, named=named):
+    if (installed := await _installed(url)) is None:
+        raise ModelError(f"no Ollama answers at {url}; start it with `ollama serve`, or set OLLAMA_HOST")
+    listed = installed.get(model) or installed.get(f"{model}:latest", {})
+    if choice := await _from_ollama(url, model, listed, named=named):
         return choice
-    if await _ask_ollama(url, "tags"):
-        raise ModelError(f"Ollama has no model {one_line(model)}; run `ollama pull {one_line(model)}`")
-    raise ModelError(f"no Ollama answers at {url}; start it with `ollama serve`, or set OLLAMA_HOST")
+    raise ModelError(f"Ollama has no model {one_line(model)}; run `ollama pull {one_line(model)}`")
 
 
 async def _auto(*, local_only: bool) -> Choice:
     url = _ollama_url()
-    installed = (await _ask_ollama(url, "tags")).get("models") or []
+    installed = await _installed(url) or {}
     if installed and (pinned := os.environ.get("OLLAMA_MODEL")):
         return await _named_ollama(pinned, named=False)
-    for each in installed:
-        choice = await _from_ollama(url, each["name"], named=False)
+    for name, listed in installed.items():
+        choice = await _from_ollama(url, name, listed, named=False)
         can_write = choice and "completion" in (choice.capabilities or ("completion",))
         if choice and can_write and (choice.local or not url.is_local):  # never one that it relays
             return choice

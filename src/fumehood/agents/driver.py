@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote, urljoin
 
 from fumehood.agents import origins
-from fumehood.agents.outcome import Failed
+from fumehood.agents.outcome import Denied, Failed
 from fumehood.agents.variables import PLACEHOLDER, Values, loads
 from fumehood.browser.authority import action_at
 from fumehood.browser.observation import Observation
@@ -64,7 +64,7 @@ class Driver:
 
     @property
     def has_page(self) -> bool:
-        return bool(self._page or self._start)
+        return bool(self._start)
 
     async def page(self) -> AsyncPage:
         """The start is opened when a step first needs a page."""
@@ -78,8 +78,9 @@ class Driver:
     async def content(self) -> str:
         return (await (await self.page()).observe(cap=None)).content
 
-    def absolute(self, address: str) -> str:
-        base = self._page._tab.frames.main.url if self._page else self._start
+    def absolute(self, address: str, *, from_here: bool = False) -> str:
+        """A step's own path is on the site that the run started at, wherever a page has led since."""
+        base = self._page._tab.frames.main.url if self._page and from_here else self._start
         if address.startswith("/") and not base:
             raise UsageError(f"{one_line(address)} has no site to start from; give --url, or a whole address")
         return urljoin(base, address) if base and address.startswith("/") else origins.with_scheme(address)
@@ -91,8 +92,9 @@ class Driver:
             else:
                 self._page = await self.box.browser.open(url)
                 self._known.add(self._page)
+                self._start = self._start or url
         except RefusedError as error:
-            raise Failed(str(error)) from None
+            raise Denied(str(error)) from None
 
     async def act(
         self, action: str, ref: str | None, text: str = "", secrets: Collection[str] = ()
@@ -108,7 +110,7 @@ class Driver:
         except (BrowserError, UsageError, WaitTimeout) as error:
             if page._tab.error:
                 raise
-            raise Failed(str(error)) from None
+            raise (Denied if isinstance(error, RefusedError) else Failed)(str(error)) from None
         pages = await self.box.browser.pages()
         fresh = [each for each in pages if each not in self._known]
         self._known.update(fresh)
@@ -130,7 +132,7 @@ class Driver:
             try:
                 await boundary.judge.permit(action, asyncio.Future(), known=[])
             except Refused as refusal:
-                raise Failed(str(refusal)) from None
+                raise Denied(str(refusal)) from None
             found[name] = await boundary.secrets.typed(alias)
             state = boundary.judge.job.state
             state.typed[alias] = action.origin
@@ -169,7 +171,7 @@ class Driver:
         try:
             self.reply = await self._fetcher.send(method.upper(), url, sent or None)
         except RefusedError as error:
-            raise Failed(str(error)) from None
+            raise Denied(str(error)) from None
         return self.reply
 
     def from_reply(self, path: str) -> object:

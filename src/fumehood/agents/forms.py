@@ -11,7 +11,7 @@ _SINGLE, _DOUBLE = "'\u2018\u2019\u201a", '"\u201c\u201d\u201e'
 _QUOTED = (
     rf"[{_SINGLE}](?:[^{_SINGLE}]|(?<=\w)[{_SINGLE}](?=\w))*[{_SINGLE}]|[{_DOUBLE}][^{_DOUBLE}]*[{_DOUBLE}]"
 )
-_WORD = r"(?:\{\{[\w. -]+\}\}|\S)+?"
+_WORD = r"(?>\{\{[\w. -]+\}\}|\S)+?"
 ROLES = {
     **{
         role: (role,) for role in ("button", "link", "heading", "checkbox", "radio", "tab", "switch", "image")

@@ -13,6 +13,7 @@ from pydantic_ai.messages import BinaryContent, ModelMessage, ModelResponse
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
+from pydantic_core import to_jsonable_python
 
 from fumehood.agents.choice import Choice, key_of
 from fumehood.errors import ContextError, ModelError
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from fumehood.agents.models import Mind
 
 _ATTEMPTS = 4
+_STRUCTURAL = ("kind", "type", "name", "state", "outcome", "reason", "cause", "schema", "usage")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60
 _LONGEST_RECORDED = 20_000
 _CHARACTERS_A_TOKEN = 3  # for a server that reports no usage
@@ -36,11 +38,14 @@ def masked(value: Any, masker: Masker) -> Any:
         return {masker.value(key): masked(item, masker) for key, item in value.items()}
     if isinstance(value, bytes):
         return masker.data(value, same_length=True)
-    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+    if value is None or isinstance(value, str | int | float):
         return masker.value(value)
-    twin = copy.copy(value)
+    if not (dataclasses.is_dataclass(value) and type(value).__module__.startswith("pydantic_ai.")):
+        plain = to_jsonable_python(value, fallback=str, bytes_mode="base64")  # a tool's own kind of result
+        return value if (clean := masker.value(plain)) == plain else clean
+    twin: Any = copy.copy(value)
     for field in dataclasses.fields(value):
-        if field.name in ("content", "parts", "args", "instructions", "data", "description"):
+        if not field.name.endswith(_STRUCTURAL):
             object.__setattr__(twin, field.name, masked(getattr(value, field.name), masker))
     return twin
 
@@ -95,7 +100,11 @@ class Guarded(WrapperModel):
         mind, asked = self._mind, model_request_parameters
         if masker := mind.masker:
             messages = masked(messages, masker)
-            asked = dataclasses.replace(asked, instruction_parts=masked(asked.instruction_parts, masker))
+            asked = dataclasses.replace(
+                asked,
+                instruction_parts=masked(asked.instruction_parts, masker),
+                function_tools=masked(asked.function_tools, masker),
+            )
         settings = (model_settings or ModelSettings()).copy()
         if self._choice.provider != "ollama":
             settings["max_retries"] = 0  # the library's own would pass no decision

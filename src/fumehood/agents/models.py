@@ -146,9 +146,13 @@ class Mind(Bound):
         parts: Sequence["UserContent"],
         schema: dict[str, Any],
         *,
+        steer: dict[str, Any] | None = None,
         most_tokens: int | None = None,
     ) -> Any:
-        """One question with no history. The answer fits `schema`, which `schemas.checked` has passed."""
+        """One question with no history. The answer fits `schema`, which `schemas.checked` has passed.
+
+        `steer` is a narrower schema to show the model in its place.
+        """
         choice, _ = await self.choice(), await self.model()
         from pydantic_ai import ModelRetry, NativeOutput, StructuredDict, UnexpectedModelBehavior
 
@@ -160,7 +164,7 @@ class Mind(Bound):
             if is_object
             else {"type": "object", "properties": {"value": schema}, "required": ["value"]}
         )
-        kind = StructuredDict(self.masker.value(whole), name="answer")
+        kind = StructuredDict(self.masker.value(steer or whole), name="answer")
 
         def fitting(answer: Any) -> Any:
             if problem := misfit(whole, answer):

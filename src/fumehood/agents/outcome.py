@@ -13,6 +13,10 @@ class Failed(Exception):
     """A step did not hold, though everything worked."""
 
 
+class Denied(Failed):
+    """By the policy."""
+
+
 class Verdict(Failed):
     """By the model's word."""
 

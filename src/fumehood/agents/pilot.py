@@ -11,7 +11,7 @@ from fumehood.agents.cache import Entry, Move
 from fumehood.agents.driver import Driver
 from fumehood.agents.forms import Form
 from fumehood.agents.models import Mind
-from fumehood.agents.outcome import Failed, Judge, Verdict
+from fumehood.agents.outcome import Denied, Failed, Judge, Verdict
 from fumehood.agents.sight import Target
 from fumehood.browser.controls import Control
 from fumehood.browser.observation import LEAST_CAP, USUAL_CAP
@@ -49,6 +49,7 @@ class Pilot:
     ) -> None:
         self.by: Judge = "cache"
         self.task = driver.values.fill(step.text, stored=False)  # stored values came from outside
+        self.was_refused = False  # then its other actions are not the whole step
         self._driver = driver
         self._mind = mind
         self._media = media
@@ -67,7 +68,8 @@ class Pilot:
     async def run(self, known: Entry | None) -> tuple[Entry, str]:
         """What to keep for the next run, and the summary."""
         driver = self._driver
-        if not driver.has_page and (named := origins.addresses_in(self.task)):
+        written = driver.values.fill(self._step.text, lambda name: f"{{{{{name}}}}}", stored=False)
+        if not driver.has_page and (named := origins.addresses_in(written)):
             await driver.goto(await driver.address(named[0]))
         before = await driver.content()
         if known and (change := await self._replay(known)) is None:
@@ -120,12 +122,13 @@ class Pilot:
             if move.action == "store":
                 self._store(move.key, text)
             elif move.action == "goto":
-                await driver.goto(driver.absolute(values.fill(text)))
+                await driver.goto(driver.absolute(values.fill(text), from_here=True))
             else:
                 secrets = values.secrets_in(self._step.text).values()
                 events = await driver.act(move.action, ref, values.fill(text), secrets)
             self._moves.append(move)
         except (Failed, UsageError) as error:
+            self.was_refused |= isinstance(error, Denied)
             problem = str(error)
         except BrowserError as error:
             (await driver.page())._tab.check()
@@ -235,14 +238,16 @@ class Pilot:
             self._found and labelled(self._found, "the search of the page", cap=self._cap // 4),
             "",
         )
-        schema = prompts.ACTION
+        steer = None
         if (await self._mind.choice()).provider == "ollama":
             listed = set(re.findall(r"\]\((\w+)", text + found))
             shown = [each for each in controls if each.ref in listed]
-            schema = prompts.possible(shown, self._step.stores, is_cut=seen.pages > 1)
+            steer = prompts.possible(shown, self._step.stores, is_cut=seen.pages > 1)
         await self._media.look(page)
         parts = attached.content(self._media, await self._mind.choice()) + self._prompt([text, found])
-        return await self._mind.ask(prompts.INSTRUCTIONS, parts, schema, most_tokens=_REPLY_TOKENS)
+        return await self._mind.ask(
+            prompts.INSTRUCTIONS, parts, prompts.ACTION, steer=steer, most_tokens=_REPLY_TOKENS
+        )
 
     def _prompt(self, page: list[str]) -> list["UserContent"]:
         """The task stands last, where a small model heeds it. All else is labelled with its source."""

@@ -169,7 +169,12 @@ def trust_path(written: str) -> dict[str, list[str]]:
     top, found = Path(os.path.abspath(written)), {}
     for path in find_tests([top]):
         project = top if top.is_dir() and not top.is_relative_to(Path.cwd()) else project_of(path, None)
-        test, values = read_test(path, project), Given(Policy()).values(project)
+        try:
+            test, values = read_test(path, project), Given(Policy()).values(project)
+        except UsageError:
+            if path == top:
+                raise
+            continue  # it stays untrusted, and says what is wrong when it is run
         named = origins.origins_of(_addresses([forms.parse(each) for each in test.steps], values))
         providers = origins.origins_of(origins.with_scheme(values.fill(each)) for each in test.sign_in)
         found[path] = _claims(named, providers, test.auth)

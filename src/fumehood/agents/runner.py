@@ -97,7 +97,7 @@ class Runner(Bound):
             await self._step(step)
         if manner.output_schema is not None:
             self._result.output = await self._output(manner.output_schema)
-        if self._cache:
+        if self._cache and not self._box.job.state.dry_run:
             await self._keep(self._cache)
 
     async def _step(self, step: Form) -> None:
@@ -135,7 +135,7 @@ class Runner(Bound):
         self._seen[meaning := self._plan.values.fill(step.text)] += 1
         key = kept.key(f"{self._seen[meaning]} {meaning}") if kept else ""
         entry, summary = await pilot.run(kept.kept.get(key) if kept else None)
-        if kept:
+        if kept and not pilot.was_refused:
             kept.used[key] = entry
         return summary
 

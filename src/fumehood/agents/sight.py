@@ -17,7 +17,7 @@ from fumehood.text import one_line, some
 _T = TypeVar("_T")
 PATIENCE = 5.0  # seconds
 _REF = r"\]\((?:f\d+)?e\d+"
-_STATE = re.compile(rf'{_REF}(?:"[^"\n]*"|[^)\n])*\)|\[[^\n[]*\]\((?:end of )?frame\)')
+_STATE = re.compile(rf'{_REF}(?:(?:"[^"\n]*"|[^")\n])*+|[^)\n]*+)\)|\[[^\n[]*\]\((?:end of )?frame\)')
 _SIGNS = re.compile(r"!(?=\[)|~~|[][\\^]")
 _STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _PRESSED = ("button", "link", "checkbox", "radio", "switch", "tab", "option", "treeitem", "clickable", "icon")

@@ -107,6 +107,7 @@ class Watcher:
         self._turn = self._console.lock if self._console else threading.Lock()
         self._boxes: list[AsyncSandbox] = []
         self._told: set[str] = set()
+        self._answers: dict[str, bool] = {}  # about trust, so that a suite asks once
 
     def options(self, flags: dict[str, Any]) -> dict[str, Any]:
         """The flags, as the arguments of `run` and `run_tests`."""
@@ -126,9 +127,12 @@ class Watcher:
         return flags | {"on_step": self.step, "on_choice": self._chose, "on_start": self._boxes.append}
 
     def _confirm(self, name: str, claims: list[str]) -> bool:
-        lines = "".join(f"\n  - {one_line(claim, len(claim))}" for claim in claims)
-        assert self._console
-        return self._console.confirm(f"fumehood: {name} would:{lines}\nTrust that from now on?")
+        if new := [claim for claim in claims if claim not in self._answers]:
+            assert self._console
+            lines = "".join(f"\n  - {one_line(claim, len(claim))}" for claim in new)
+            question = f"fumehood: {name} would:{lines}\nTrust that from now on, for all that is being run?"
+            self._answers |= dict.fromkeys(new, self._console.confirm(question))
+        return all(self._answers[claim] for claim in claims)
 
     def _chose(self, choice: Choice) -> None:
         if str(choice) not in self._told:
