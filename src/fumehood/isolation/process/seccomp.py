@@ -51,6 +51,7 @@ _ALLOWED = {
 _NESTED_SANDBOX = "chroot unshare"  # Chromium's own
 _FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6)
 _NETLINK_PROTOCOLS = (0, 4)  # routes and socket listings, for `ip` and `ss`
+_AUDIT = 9  # refused as by a kernel without it; on any other answer, useradd gives up
 
 # Calls that set a mode: (the mode's argument, the flags' argument if only some flags use the mode).
 _SET_MODE = {
@@ -96,9 +97,9 @@ def write_filter(profile: str, path: Path) -> None:
     add(seccomp.ALLOW, "socketpair", seccomp.Arg(0, seccomp.EQ, socket.AF_UNIX))
     for family in _FAMILIES:
         add(seccomp.ALLOW, "socket", seccomp.Arg(0, seccomp.EQ, family))
-    for protocol in _NETLINK_PROTOCOLS:
+    for protocol in (*_NETLINK_PROTOCOLS, _AUDIT):
         add(
-            seccomp.ALLOW,
+            seccomp.ERRNO(errno.EPROTONOSUPPORT) if protocol == _AUDIT else seccomp.ALLOW,
             "socket",
             seccomp.Arg(0, seccomp.EQ, socket.AF_NETLINK),
             seccomp.Arg(2, seccomp.EQ, protocol),
