@@ -17,6 +17,7 @@ from websockets.http11 import Request, Response
 from fumehood.browser.browser import Browser
 from fumehood.browser.devtools import LARGEST_MESSAGE, ProtocolError, checked
 from fumehood.errors import BrowserError, FumehoodError, UsageError
+from fumehood.gateway import own_ports
 from fumehood.record.recorder import Recorder
 
 _MOST_UNREAD = 2 * LARGEST_MESSAGE  # a page can make events faster than a script takes them
@@ -144,11 +145,17 @@ async def serve(browser: Browser, recorder: Recorder) -> str:
         if not devtools.error:
             await ended.wait()
 
+    def close(_: object) -> None:
+        server.server.close()
+        own.close()
+        server.close()
+
+    own = own_ports.listen(0, remedy="try again")
+    port = own.getsockname()[1]
     try:
         server = await websockets.serve(
             attend,
-            "127.0.0.1",
-            0,
+            sock=own,
             process_request=admit,
             max_size=LARGEST_MESSAGE,
             compression=None,
@@ -158,8 +165,7 @@ async def serve(browser: Browser, recorder: Recorder) -> str:
         )
     except OSError as error:
         raise BrowserError(f"no port could be opened on 127.0.0.1: {error.strerror}; try again") from None
-    port = next(iter(server.sockets)).getsockname()[1]
     devtools.listeners[path] = lambda *_: ended.set()  # no session has this name, so it hears only the end
-    browser.background(last()).add_done_callback(lambda _: server.close())
+    browser.background(last()).add_done_callback(close)
     recorder.note("browser.endpoint", port=port)
     return f"ws://127.0.0.1:{port}{path}"

@@ -42,7 +42,6 @@ class Gateway:
     ) -> None:
         self._judge = judge
         self._policies = policies = judge.policies
-        self._upstream = upstream
         self._parts = Parts(
             judge, upstream, credentials, tools, Bodies(), credentials.secrets, self.is_inside, self._local
         )
@@ -120,7 +119,7 @@ class Gateway:
                 client.write(greeting)
                 return await server.join(client)
             passage = await self._judge.permit(raw, client.gone)
-            server = await self._upstream.dial(raw, passage.addresses)
+            server = await self._judge.dial(raw, passage.addresses)
             client.write(greeting)
             return await pump(passage, client, server)
         except (Unreachable, Refused) as error:

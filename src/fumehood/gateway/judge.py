@@ -9,6 +9,8 @@ from msgspec.structs import replace
 from fumehood.gateway.approvals import Desk
 from fumehood.gateway.fields import fields_of
 from fumehood.gateway.job import Job
+from fumehood.gateway.own_ports import is_own_port
+from fumehood.gateway.streams import Connection
 from fumehood.gateway.upstream import Unreachable, Upstream, is_own_address
 from fumehood.policy import addresses
 from fumehood.policy.actions import Action, Decision, Spent
@@ -157,11 +159,21 @@ class Judge:
         verdicts = []
         for address in found:
             own = addresses.kind_of(address) == "public" and is_own_address(address)
-            verdicts.append((address, self.preview(replace(action, address=address, own_address=own))))
+            ours = is_own_port(address, action.port)
+            there = replace(action, address=address, own_address=own, own_port=ours)
+            verdicts.append((address, self.preview(there)))
         allowed = [address for address, decision in verdicts if decision.verdict != "deny"]
         if verdicts and not allowed:
             raise self.refusal(action, verdicts[0][1])
         return allowed
+
+    async def dial(self, action: Action, allowed: Sequence[str]) -> Connection:
+        """A port of our own may have opened since the decision, so that is put to `decide` before a byte passes."""
+        server = await self._upstream.dial(action, allowed)
+        if any(is_own_port(address, action.port) for address in allowed):
+            server.abort()
+            raise self.refusal(action, self.preview(replace(action, own_port=True)))
+        return server
 
     def refusal(self, action: Action, decision: Decision, why_unapproved: str = "nobody") -> Refused:
         if decision.verdict == "ask":

@@ -137,7 +137,7 @@ class Relay:
         passage = await self._judge.permit(action, self._client.gone, known, body.load)
         if not self._is_usable(origin):  # also if the server hung up while the request was held
             self._hang_up()
-            self._server = await self._parts.upstream.dial(action, passage.addresses)
+            self._server = await self._judge.dial(action, passage.addresses)
             self._reached = origin, passage.addresses
         return passage
 

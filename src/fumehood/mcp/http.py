@@ -16,6 +16,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fumehood.errors import UsageError
+from fumehood.gateway import own_ports
 from fumehood.mcp.bench import Bench
 from fumehood.mcp.clients import TOKEN_VARIABLE
 from fumehood.mcp.server import BROKEN, serving
@@ -45,10 +46,7 @@ def owners_token() -> str:
 
 
 def listen(port: int) -> socket.socket:
-    try:
-        return socket.create_server(("127.0.0.1", port))
-    except OSError:
-        raise UsageError(f"this machine's port {port} is in use or privileged; give --http another") from None
+    return own_ports.listen(port, remedy="give --http another")
 
 
 def _guarded(app: ASGIApp, token: str) -> ASGIApp:

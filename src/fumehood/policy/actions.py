@@ -60,6 +60,7 @@ class Action(msgspec.Struct, frozen=True, kw_only=True):
     # Known later, when the same action is put to `decide` again.
     address: str | None = None
     own_address: bool = False  # the address is this machine's
+    own_port: bool = False  # and fumehood itself listens on that port
     approved: frozenset[str] = frozenset()  # the reasons that the owner has said yes to
     under_way: bool = False  # it has been counted, and now more bytes want to pass
     reply_type: str | None = None

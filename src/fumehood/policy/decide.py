@@ -95,6 +95,9 @@ def _is_outside(only: Sequence[HostPattern], action: Action) -> bool:
 def _decide(policy: Policy, state: State, action: Action) -> Decision:
     if action.kind == "model":
         return model.call(policy, state, action)
+    if action.own_port:
+        reason = f"fumehood itself listens on this machine's port {action.port}, which no rule can allow"
+        return Decision("deny", "own-port", reason)
     if (only := policy.network.only) is not None and _is_outside(only, action):
         return Decision("deny", "network.only", f"this run is kept to {', '.join(only) or 'no host'}")
     named = (
