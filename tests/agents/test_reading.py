@@ -33,6 +33,7 @@ def planned(project, text, policy=None, **given):
     "text",
     [
         CLEAN,
+        CLEAN.replace("- Type", "-Type").replace("- Click", "\u200b- Click"),
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("'qa'", "\u2018qa\u2019").replace('"D', "\u201cD").replace('t"', "t\u201d"),

@@ -118,6 +118,21 @@ def test_front_matter_names_a_saved_login(app, state):
     assert run_tests(app, files, auth="shop").passed
 
 
+def test_a_dry_run_on_localhost_reads_and_signs_in_and_sends_nothing_else(app):
+    text = f"{SIGN_IN}- Verify 'Welcome back' is visible\n- POST /orders"
+    (result,) = run_tests(app, {"a": text}, dry_run=True).results
+    assert "step 6" in result.summary and "dry run" in result.summary
+    assert [each.target for each in app.posts()] == ["/session"]
+
+
+def test_stopping_a_test_stops_its_suite(app, state):
+    def stop(step):
+        cli("stop", "--all")
+
+    suite = run_tests(app, dict.fromkeys("abc", "- GET /\n- GET /"), on_step=stop, concurrency=1)
+    assert [each.status for each in suite.results] == ["error"] * 3 and len(app.seen) == 1
+
+
 def test_shards_cover_each_test_once(app):
     files = dict.fromkeys("abc", "- GET /")
     shards = [[each.test for each in run_tests(app, files, shard=f"{part}/2").results] for part in (1, 2)]

@@ -19,9 +19,10 @@ from fumehood.agents.plan import Given, Plan
 from fumehood.agents.runner import Manner, Runner
 from fumehood.agents.testfile import find_tests
 from fumehood.agents.trust import Trust
-from fumehood.errors import FumehoodError, UsageError
+from fumehood.errors import FumehoodError, SandboxError, UsageError
 from fumehood.policy.model import Policy
 from fumehood.sandbox.asynchronous import AsyncSandbox
+from fumehood.sandbox.control import STOPPED
 from fumehood.sandbox.files import StrPath
 from fumehood.sandbox.options import Options, settings
 from fumehood.text import one_line
@@ -147,6 +148,8 @@ async def _run_all(
     async def one(kind: str, path: Path) -> None:
         async with turns:
             try:
+                if any(each.summary == STOPPED for each in results.values()):
+                    raise SandboxError("it was not run, since another test was stopped")
                 results[path] = await carry_out(
                     kinds[kind][path], manner, supplies[kind].box(kinds[kind][path])
                 )

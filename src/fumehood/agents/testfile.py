@@ -15,11 +15,12 @@ from fumehood.text import one_line
 
 _MOST_STEPS, _MOST_IMPORTS, _DEEPEST = 2000, 1000, 30
 _FRONT = re.compile(r"\A\s*---[ \t]*\n(.*?\n)??(?:---|\.\.\.)[ \t]*(?:\n|\Z)", re.DOTALL)
-_ITEM = re.compile(r"(\s*)(?:[-*+\u2022\u2013]|\d{1,9}[.)])\s+(?:\[[ xX]\]\s+)?(\S.*)")
+_ITEM = re.compile(r"(\s*)(?:[-*+\u2022\u2013]|\d{1,9}[.)])(?:\s+|(?<=-)(?=[A-Z]))(?:\[[ xX]\]\s+)?(\S.*)")
 _IMPORT = re.compile(r"(?i)@import\s+(\S.*)")
 _RULE = re.compile(r"[-*_\s]+")
 _COMMENT = re.compile(r"<!--.*?-->")
 _QUOTES = "'\"`<>\u2018\u2019\u201c\u201d"
+_PASTED = str.maketrans({"\xa0": " ", "\u200b": "", "\ufeff": ""})
 _OWN_FOLDERS = (".fumehood", ".browserbash")
 _markdown = MarkdownIt("commonmark").disable(["code", "inline"])  # an indented list is still a list
 
@@ -77,7 +78,7 @@ def _items(lines: list[str]) -> list[str]:
 
 
 def _split(text: str) -> tuple[str, list[str]]:
-    front = _FRONT.match(text := text.replace("\xa0", " "))
+    front = _FRONT.match(text := text.translate(_PASTED))
     if front and not re.search(r"(?m)^[\w-]+:", front[0]):  # two rules, with steps between them
         front = None
     return (front[1] if front else ""), _prose(text[front.end() :] if front else text)

@@ -67,7 +67,8 @@ def _by_rule(policy: Policy, state: State, action: Action, named: tuple[str, Ser
     if action.secrets and (refusal := browser.leaked_secret(policy, action)):
         return refusal
     if action.kind == "host_port" and not named:
-        return service.way_around(policy, action) or network.host_port(policy.network, action)
+        decision = service.way_around(policy, action) or network.host_port(policy.network, action)
+        return browser.at_host_port(state, action, decision) if action.compartment == "browser" else decision
     if refusal := network.barred(policy.network, action):
         return refusal
     if named:

@@ -22,7 +22,7 @@ class _Request(msgspec.Struct):
     answer: Answer = "no"
 
 
-_STOPPED = "the run was stopped by `fumehood stop`"
+STOPPED = "the run was stopped by `fumehood stop`"
 _serving: set[asyncio.Task[None]] = set()
 
 
@@ -49,7 +49,7 @@ def listen(session: "Session") -> None:
     session.guest.at_end(close)
     with contextlib.suppress(FileNotFoundError):
         if stop_all_marker(session.run.store.home).stat().st_mtime_ns >= session.created_ns:
-            session.stop(_STOPPED)
+            session.stop(STOPPED)
 
 
 async def _serve(session: "Session", sock: socket.socket) -> None:
@@ -71,7 +71,7 @@ async def _serve(session: "Session", sock: socket.socket) -> None:
             except ApprovalError as error:
                 reply(error=str(error))
         else:
-            session.stop(_STOPPED)
+            session.stop(STOPPED)
             await session.dead.wait()
             reply(stopped=True)
             await session.close()

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from urllib.parse import unquote_plus
 
+from msgspec.structs import replace
+
 from fumehood.policy.actions import Action, Ask, Decision, Remedy, State, asking
 from fumehood.policy.browsing import Place
 from fumehood.policy.model import Policy
@@ -124,6 +126,12 @@ def request(policy: Policy, state: State, action: Action, by_network: Decision) 
     if by_network.rule == "network.unlisted" and not named:
         return by_network
     return _needs("submit", action, f"{action.origin} may be read, and this request is a write")
+
+
+def at_host_port(state: State, action: Action, by_port: Decision) -> Decision:
+    """A connection to a host port counts as a write, since it passes unread. The browser's requests are read."""
+    signs_in = any(action.under_way or state.typed.get(name) == action.origin for name in action.secrets)
+    return replace(by_port, writes=by_port.writes and not action.is_read, signs_in=signs_in)
 
 
 def permission(policy: Policy, state: State, action: Action) -> Decision:
