@@ -6,6 +6,7 @@ if TYPE_CHECKING:
     from fumehood.agents.blocking import extract_page_data, run, run_browser_task, run_tests, search_site
     from fumehood.agents.outcome import RunResult
     from fumehood.errors import (
+        AccessError,
         ApprovalError,
         BrowserError,
         ConflictError,
@@ -20,10 +21,12 @@ if TYPE_CHECKING:
         PolicyError,
         PoolFullError,
         PublishError,
+        QuotaError,
         RecordError,
         RefusedError,
         SandboxError,
         SecretError,
+        ServerError,
         StaleError,
         ToolError,
         UsageError,
@@ -43,6 +46,7 @@ if TYPE_CHECKING:
     from fumehood.workflows.review import AsyncReview, Review
 
 __all__ = [
+    "AccessError",
     "Applied",
     "Approval",
     "ApprovalError",
@@ -68,6 +72,7 @@ __all__ = [
     "PoolFullError",
     "PublishError",
     "PythonResult",
+    "QuotaError",
     "RecordError",
     "RefusedError",
     "Result",
@@ -76,6 +81,7 @@ __all__ = [
     "Sandbox",
     "SandboxError",
     "SecretError",
+    "ServerError",
     "Snapshot",
     "StaleError",
     "ToolError",

@@ -105,3 +105,15 @@ class StaleError(BrowserError):
 
 class RefusedError(BrowserError):
     """The policy refused the page."""
+
+
+class ServerError(FumehoodError):
+    """A server cannot be reached, is shutting down, or gave no usable answer."""
+
+
+class AccessError(FumehoodError):
+    """A server does not take the token, or the token lacks the right."""
+
+
+class QuotaError(FumehoodError):
+    """A server has no room for this now. Nothing was started."""
