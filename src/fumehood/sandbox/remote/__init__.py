@@ -1,0 +1,1 @@
+"""A sandbox on another machine: what travels, and the client."""

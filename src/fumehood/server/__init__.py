@@ -1,0 +1,1 @@
+"""`fumehood serve`: sandboxes, runs and approvals on HTTP, for tenants that have a token."""

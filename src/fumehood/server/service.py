@@ -1,0 +1,41 @@
+"""What every route of the server has at hand."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+
+from starlette.requests import HTTPConnection
+
+from fumehood.errors import QuotaError
+from fumehood.record.home import state_home
+from fumehood.sandbox.remote.wire import Right
+from fumehood.server.registry import Registry
+from fumehood.server.settings import Settings
+from fumehood.server.tokens import Caller, Tokens
+
+
+class Service:
+    def __init__(self, settings: Settings, owners_token: str) -> None:
+        self.settings = settings
+        self.home = state_home()
+        self.tokens = Tokens(self.home, owners_token)
+        self.registry = Registry(settings, self.home)
+        self.requests: Counter[str] = Counter()  # by tenant, under way
+
+    def caller(self, request: HTTPConnection, *any_of: Right) -> Caller:
+        """By the bearer token. A front that has its token elsewhere calls `tokens.identify`."""
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        caller = self.tokens.identify(token.strip() if scheme.lower() == "bearer" else None)
+        if any_of:
+            caller.need(*any_of)
+        return caller
+
+    @contextlib.contextmanager
+    def counted(self, tenant: str) -> Iterator[None]:
+        if self.requests[tenant] >= (most := self.settings.tenant(tenant).max_requests):
+            raise QuotaError(f"{tenant} has its quota of {most} requests under way; wait for some to end")
+        self.requests[tenant] += 1
+        try:
+            yield
+        finally:
+            self.requests[tenant] -= 1
