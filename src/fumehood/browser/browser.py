@@ -45,6 +45,7 @@ class Browser:
             self.viewport,
         ) = around
         self.context: dict[str, str] = {}  # names the browser context, if it is not the default one
+        self.apart: set[str] = set()  # browser contexts whose pages are never tabs
         self.tabs: dict[str, Tab] = {}  # by target, oldest first
         self.acting: Tab | None = None
         self._opening = 0
@@ -67,6 +68,8 @@ class Browser:
 
     def is_ours(self, target: dict[str, Any]) -> bool:
         """The owner's own script may have tabs here as well, and an outside browser has other users."""
+        if target.get("browserContextId") in self.apart:
+            return False
         if self.context:
             return target["type"] == "page" and self.in_context(target)
         return target["type"] == "page" and (self._opening > 0 or target.get("openerId") in self.tabs)

@@ -50,7 +50,7 @@ async def notify(
     """Of what the sandbox wrote, only the host's name goes out: a path could carry data, or markup."""
     what = (
         f"a call of the tool {approval.host}"
-        if approval.kind == "tool"
+        if approval.kind in ("tool", "saved_tool")
         else f"{approval.method or 'a connection'} to {approval.host}"
     )
     text = f"Run {approval.run} waits for approval {approval.id}: {what}. See: fumehood approvals"

@@ -90,6 +90,7 @@ class Desk:
     def __init__(self, job: Job, recorder: Recorder, clock: Clock, wait: float) -> None:
         self.wait = wait
         self.listeners: list[Callable[[Approval], object]] = []
+        self.end_listeners: list[Callable[[Approval, Outcome], object]] = []
         self._job = job
         self._recorder = recorder
         self._clock = clock
@@ -126,6 +127,8 @@ class Desk:
         outcome = held.outcome.result()
         if held.shown:
             self._recorder.note("approval.end", id=held.id, outcome=outcome, by=held.by)
+            for listener in self.end_listeners:
+                listener(held.shown, outcome)
             self._unanswered = self._unanswered + 1 if outcome in ("expired", "gone") else 0
             if outcome in ("no", "expired", "gone"):
                 self._unwanted.append(time.monotonic())

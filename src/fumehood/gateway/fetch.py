@@ -11,6 +11,7 @@ from fumehood.errors import BrowserError, RefusedError, UsageError
 from fumehood.gateway import messages
 from fumehood.gateway.gateway import Gateway
 from fumehood.gateway.streams import Connection, Stream
+from fumehood.policy.actions import Compartment
 from fumehood.text import one_line
 
 LARGEST_BODY = 20 << 20
@@ -20,13 +21,14 @@ Background = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
 
 class _ThroughGateway(httpx2.AsyncBaseTransport):
-    def __init__(self, gateway: Gateway, background: Background) -> None:
+    def __init__(self, gateway: Gateway, background: Background, compartment: Compartment) -> None:
         self._gateway = gateway
+        self._compartment = compartment
         self._background = background
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         ours, theirs = socket.socketpair()
-        self._background(self._gateway.serve(Stream(theirs), "browser", None))
+        self._background(self._gateway.serve(Stream(theirs), self._compartment, None))
         connection, url = await Stream(ours).attach(Connection()), request.url
         start = b"%s %s://%s%s HTTP/1.1" % (request.method.encode(), url.raw_scheme, url.netloc, url.raw_path)
         try:
@@ -59,9 +61,11 @@ async def _reply(connection: Connection) -> httpx2.Response:
 class Fetcher:
     """It keeps cookies of its own, apart from the browser's. Each redirect is judged anew."""
 
-    def __init__(self, gateway: Gateway, background: Background) -> None:
+    def __init__(
+        self, gateway: Gateway, background: Background, compartment: Compartment = "browser"
+    ) -> None:
         self._client = httpx2.AsyncClient(
-            transport=_ThroughGateway(gateway, background),
+            transport=_ThroughGateway(gateway, background, compartment),
             headers=_HEADERS,
             follow_redirects=True,
             trust_env=False,

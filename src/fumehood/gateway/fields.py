@@ -58,7 +58,7 @@ def _body(payload: Payload) -> list[tuple[str, str]]:
 def fields_of(action: Action, masker: Masker) -> tuple[dict[str, str], str]:
     """The fields, masked and harmless to a terminal; and what could not be shown, if anything."""
     found = [(f"?{name}", value) for name, value in pairs(action.target.partition("?")[2])]
-    if action.kind in ("tool", "browser"):
+    if action.kind in ("tool", "browser", "saved_tool"):
         found += _leaves(action.arguments, "") if action.arguments else ()
     elif action.payload and action.payload.body:
         found += _body(action.payload)

@@ -2,11 +2,16 @@
 
 import hashlib
 import os
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Self
 
 from fumehood.gateway.judge import Judge, Passage
+from fumehood.policy.actions import Action
 
 _MOST_REMEMBERED = 100_000
+# Whoever makes requests on the owner's side can hear of each write among them, just before it is sent.
+follower: ContextVar[Callable[[Action, "Write"], None] | None] = ContextVar("follower", default=None)
 
 
 class Write:
@@ -17,6 +22,7 @@ class Write:
         self._unknown = judge.job.state.unknown
         self._key = ""
         self._settled = False
+        self.status: int | None = None  # once its outcome is known
 
     def idempotency_key(self, own: str) -> str:
         """The key that this write went with before, so that the server knows it again."""
@@ -39,7 +45,7 @@ class Write:
     def answered(self, status: int) -> None:
         if status in (502, 504):  # a proxy in between has lost the answer
             return
-        self._settled = True
+        self._settled, self.status = True, status
         bodies = self._unknown.get(self._action.line, {})
         bodies.pop(self._body.hexdigest(), None)
         if not bodies:
@@ -47,6 +53,8 @@ class Write:
         self._judge.report("outcome", self._action, outcome="answered", status=status)
 
     def __enter__(self) -> Self:
+        if follow := follower.get():
+            follow(self._action, self)
         return self
 
     def __exit__(self, *_: object) -> None:

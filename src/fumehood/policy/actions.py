@@ -34,10 +34,17 @@ class ModelCall(msgspec.Struct, frozen=True):
     named: bool  # the owner chose it
 
 
-class Action(msgspec.Struct, frozen=True, kw_only=True):
-    """One effect on the outside. `host` is in canonical form; for a host tool it is the tool's name."""
+class SavedCall(msgspec.Struct, frozen=True):
+    version: int
+    sha256: str
+    approved: bool
+    nested: bool  # another saved tool calls it
 
-    kind: Literal["http", "tunnel", "host_port", "tool", "browser", "model"]
+
+class Action(msgspec.Struct, frozen=True, kw_only=True):
+    """One effect on the outside. `host` is in canonical form; for a host tool or a saved one it is the tool's name."""
+
+    kind: Literal["http", "tunnel", "host_port", "tool", "browser", "model", "saved_tool"]
     compartment: Compartment = "code"
     host: str
     port: int = 0
@@ -55,6 +62,7 @@ class Action(msgspec.Struct, frozen=True, kw_only=True):
     permission: str = ""  # of a browser action that is no request
     page: PageContext | None = None
     model: ModelCall | None = None
+    saved: SavedCall | None = None
     secrets: tuple[str, ...] = ()  # the typed secrets that a browser's request holds
 
     # Known later, when the same action is put to `decide` again.
@@ -80,6 +88,8 @@ class Action(msgspec.Struct, frozen=True, kw_only=True):
     def origin(self) -> str:
         if self.kind == "tool":
             return f"the tool {self.host}"
+        if self.saved:
+            return f"the saved tool {self.host}@{self.saved.version}"
         port = None if self.port == hosts.WEB_PORTS.get(self.scheme) else self.port
         return (f"{self.scheme}://" if self.scheme else "") + hosts.authority(self.host, port)
 
@@ -93,6 +103,8 @@ class Action(msgspec.Struct, frozen=True, kw_only=True):
             return f"{self.method} {self.origin}{self.path}"
         if self.model:
             return f"a call of the model {self.model.name}"
+        if self.saved:
+            return f"a run of {self.origin}"
         if self.permission:
             return f"{self.permission} on {self.origin}"
         return f"a call of {self.origin}" if self.kind == "tool" else f"a connection to {self.origin}"

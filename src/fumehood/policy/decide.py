@@ -9,7 +9,7 @@ from fumehood.policy.actions import Action, Decision, Remedy, State
 from fumehood.policy.hosts import HostPattern
 from fumehood.policy.model import Policy
 from fumehood.policy.presets import AS_LOCKED
-from fumehood.policy.rules import browser, job, model, model_api, network, service, tool
+from fumehood.policy.rules import browser, job, model, model_api, network, saved_tool, service, tool
 from fumehood.policy.services import Service
 
 _STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
@@ -96,6 +96,8 @@ def _is_outside(only: Sequence[HostPattern], action: Action) -> bool:
 def _decide(policy: Policy, state: State, action: Action) -> Decision:
     if action.kind == "model":
         return model.call(policy, state, action)
+    if action.kind == "saved_tool":
+        return saved_tool.start(policy.sections.saved_tools, action)
     if action.own_port:
         reason = f"fumehood itself listens on this machine's port {action.port}, which no rule can allow"
         return Decision("deny", "own-port", reason)

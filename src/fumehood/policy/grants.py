@@ -128,6 +128,7 @@ def _template(policy: Policy) -> Iterator[str]:
 
 def _rest(policy: Policy) -> Iterator[str]:
     yield from policy.review.grants()
+    yield from policy.sections.saved_tools.grants()
     for name, value in policy.env.items():
         yield f"set {name}={value}"
     if model := policy.sections.search.model:

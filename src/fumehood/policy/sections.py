@@ -13,6 +13,7 @@ from fumehood.policy.hosts import HostPattern
 from fumehood.policy.lookup import LanguageServer, Search, check_servers
 from fumehood.policy.presets import PresetName
 from fumehood.policy.reviewing import ReviewRules
+from fumehood.policy.saved_tools import SavedToolRules
 from fumehood.policy.services import Approvals, Flow, Secret, Service, ToolRules
 from fumehood.policy.units import Duration, Size
 
@@ -210,6 +211,7 @@ class Sections(Section, frozen=True):
     secrets: dict[str, Secret] = {}
     services: dict[str, Service] = {}
     tools: dict[str, ToolRules] = {}
+    saved_tools: SavedToolRules = SavedToolRules()
     browser: BrowserRules = BrowserRules()
     flow: Flow = Flow()
     approvals: Approvals = Approvals()

@@ -27,7 +27,7 @@ def refusals_of(store: Store, run: Run) -> list[Refusal]:
             place = hosts.authority(event["host"], event.get("port"))
             raw = (
                 f"a call of the tool {event['host']}"
-                if event["kind"] == "tool"
+                if event["kind"] in ("tool", "saved_tool")
                 else f"a connection to {place}"
             )
             raw = f"{event['permission']} on {place}" if "permission" in event else raw

@@ -20,7 +20,7 @@ def erase(store: Store, tenant: str, *, force: bool) -> dict[str, int]:
     logins = list(store.home.glob(f"logins/{tenant}/*.json"))
     for each in (*stored, *workspaces):
         each.remove()  # type: ignore[attr-defined]
-    for kind in ("logins", "snapshots", "workspaces"):
+    for kind in ("logins", "snapshots", "workspaces", "saved-tools"):
         if (folder := store.home / kind / tenant).exists():
             discard_folder(folder)
     for project in {run.project for run in runs if run.project}:
