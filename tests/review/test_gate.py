@@ -217,3 +217,26 @@ def test_what_only_a_commit_holds_is_flagged(changed):
         box.apply()
     Review(box.id).accept()
     assert box.apply().branches
+
+
+def test_a_repository_in_a_plain_folder_is_flagged(changed):
+    files = {"docs/HEAD": "a heading", "app/config": "[server]\n"}
+    box = changed(files, "git init -q --bare --template= lib")
+    assert flagged(box) == {("host", "lib/HEAD"), ("host", "lib/config")}
+
+
+@pytest.mark.parametrize(
+    ("command", "place"),
+    [
+        ("sed -i /sql/d .gitignore", ".gitignore"),
+        ("sed -i /data/d .gitignore", ".gitignore"),
+        ("rm .gitignore", ".gitignore"),
+        ("echo '!dump.sql' >> .gitignore", ".gitignore"),
+        ("echo '!*.sql' > db/.gitignore", "db/.gitignore"),
+        ("sed -i /unused/d .gitignore; echo '!other' >> .gitignore; echo '*.o' > db/.gitignore", None),
+    ],
+)
+def test_letting_in_what_stayed_out_is_flagged(changed, project, command, place):
+    write(project, {".gitignore": "*.sql\ndata/\nunused\n", "db/dump.sql": "", "db/a": "", "data/x": ""})
+    sh("git init -q")
+    assert flagged(changed(command=command)) == ({("host", place)} if place else set())

@@ -111,3 +111,13 @@ def test_files_that_are_home_already_are_published_too(hub, changed):
     box = changed({"app.txt": "two\n", "b.txt": "b\n"}, policy=hub.policy)
     box.apply(skip=["b.txt"])
     assert hub.git("diff", "--name-only", "main", Review(box.id).pull_request().branch) == "app.txt\nb.txt"
+
+
+def test_a_rejected_diff_is_not_published(hub, changed):
+    box = changed({"app.txt": "two\n"}, "git commit -qam two", policy=hub.policy)
+    Review(box.id).reject("the owner")
+    with pytest.raises(HeldError, match="the owner rejected"):
+        Review(box.id).pull_request()
+    assert not hub.pulls
+    Review(box.id, target="pr").accept()
+    assert Review(box.id).pull_request().number == 1

@@ -110,9 +110,20 @@ class Gate:
         return report
 
     def _add_decision(self, report: Report) -> None:
-        """The last one on this diff and target. A yes does not cover a flag that was raised after it."""
+        """The last one on this diff. A no holds for every target; a yes for its own, and no later flag."""
         made = [msgspec.convert(event, Decision) for event in self.diff.events("review.decision")]
-        same = [each for each in made if (each.diff, each.target) == (report.diff, report.target)]
+        alike = {
+            each["diff"] for each in self.diff.events("review") if each["files"] == self.diff.files_digest
+        }
+        same = [
+            each
+            for each in made
+            if (
+                each.diff == report.diff
+                if each.target == report.target
+                else each.verdict == "rejected" and each.diff in alike
+            )
+        ]
         if same and (same[-1].verdict == "rejected" or set(same[-1].flags) >= set(map(_key, report.flags))):
             report.decision = same[-1]
         elif made:

@@ -12,6 +12,7 @@ from fumehood.policy.reviewing import ReviewRules
 from fumehood.review.diff import Diff
 from fumehood.review.manifests import reader_for
 from fumehood.review.report import Finding
+from fumehood.text import some
 from fumehood.workspace.base import EXECUTABLE, LINK, Version
 from fumehood.workspace.changes import LARGEST_TEXT, Change
 from fumehood.workspace.ignore import IgnoreRules
@@ -112,13 +113,36 @@ def _held_as(diff: Diff, change: Change) -> str | None:
     if _ANY_HELD.search(path):
         return next(what for what, names in _HELD.items() if names.search(path))
     name = path.rpartition("/")[2]
+    # git takes any folder with a HEAD for a repository and obeys its config, even for a shell's prompt.
     telltale = {
+        "HEAD": (rb"\A(ref:\s*refs/|refs/|[0-9a-fA-F]{40})", "a repository, whose settings git obeys"),
+        "config": (rb"(?i)\[(core|include(if)?|alias|filter)[\]\s.]", "git hooks or settings"),
         "setup.py": (rb"\b(setuptools|distutils|skbuild)\b", "run when installing"),
         ".gitattributes": (rb"\b(filter|diff|merge)=(?!lfs\b)", "git hooks or settings"),
     }.get(name) or ((rb"(?m)^import[ \t]", "run whenever Python starts") if name.endswith(".pth") else None)
     if telltale and new and new.size <= LARGEST_TEXT and re.search(telltale[0], diff.read(new)):
         return telltale[1]
     return None
+
+
+def _uncovered(diff: Diff, change: Change) -> list[str]:
+    """What stayed out as ignored, and would be in the next sandbox and the next commit."""
+    folder = os.fsdecode(change.name.removesuffix(b".gitignore"))
+    old, new = IgnoreRules(), IgnoreRules()
+    for rules, version in ((old, change.old), (new, change.new)):
+        if version and version.mode != LINK and version.size <= LARGEST_TEXT:
+            rules.add(folder, diff.exact(version))
+    above = IgnoreRules({b"": b"*\n"})  # with these, only a `!` line lets a path in
+    above.add(folder, new.texts.get(os.fsencode(folder), b""))
+
+    def is_let_in(path: str) -> bool:
+        was, now, still = (
+            rules.ignores(path.rstrip("/"), is_folder=path.endswith("/")) for rules in (old, new, above)
+        )
+        return (was and not now) or not still
+
+    withheld = diff.start.get("withheld", {})
+    return [path for path, reason in withheld.items() if reason == "ignored" and is_let_in(path)]
 
 
 def _linked(project: str) -> dict[str, str]:
@@ -145,6 +169,8 @@ def host_files(diff: Diff, rules: ReviewRules) -> Iterator[Finding]:
             yield Finding("host", path, f"named in the policy's hold ({change.kind})")
         elif new and (new.mode == EXECUTABLE or _LISTED.search(path)):
             yield Finding("host", path, f"run when you ask for it ({change.kind})", holds=False)
+        if path.rpartition("/")[2] == ".gitignore" and (uncovered := _uncovered(diff, change)):
+            yield Finding("host", path, "no longer keeps out of sandboxes and commits", some(uncovered))
         if (reader := _WITH_PARTS.get(path.rpartition("/")[2])) and new and new.size <= LARGEST_TEXT:
             yield from _changed_parts(diff, change, reader)
 
