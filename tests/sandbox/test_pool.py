@@ -123,3 +123,11 @@ def test_a_killed_owners_warm_sandboxes_leave_nothing(state):
         assert len(list((state / "live").iterdir())) == 2
         owner.kill()
     assert json.loads(cli("runs", "list", "--json").stdout) == [] and not list((state / "live").iterdir())
+
+
+def test_the_deadline_is_written_like_every_other_time(state):
+    with Pool(size=1) as pool, pool.acquire(timeout="1m"):
+        with pytest.raises(PoolFullError, match=r"within 0\.05 s"):
+            pool.acquire(timeout="50ms")
+        with pytest.raises(UsageError, match="not a duration"):
+            pool.acquire(timeout="soon")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import math
 import os
 from collections import deque
 from collections.abc import Coroutine, Generator, Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any, Self, Unpack
 from fumehood.errors import FumehoodError, PoolFullError, SandboxError, UsageError
 from fumehood.isolation.backend import Backend
 from fumehood.policy.model import Policy
+from fumehood.policy.units import Wait
 from fumehood.record.tenants import check_name
 from fumehood.sandbox import options
 from fumehood.sandbox.asynchronous import AsyncSandbox
@@ -231,7 +233,7 @@ class AsyncPool(Bound):
         snapshot: Snapshot | str | None = None,
         tenant: str | None = None,
         title: str | None = None,
-        timeout: float | None = 30,
+        timeout: float | str | None = 30,
     ) -> Acquiring:
         """A sandbox with these `files`, and this `snapshot` of a folder, in its workspace. Close it when done.
 
@@ -249,22 +251,26 @@ class AsyncPool(Bound):
         snapshot: Snapshot | str | None = None,
         tenant: str | None = None,
         title: str | None = None,
-        timeout: float | None = 30,
+        timeout: float | str | None = 30,
     ) -> AsyncSandbox:
         if self._closed:
             raise SandboxError("the pool is closed; start a new one")
         if not isinstance(files := files or {}, Mapping):
             raise UsageError('files maps paths inside to their content, as in {"data.csv": b"..."}')
         tenant = tenant if tenant is None else check_name(tenant, "tenant")
+        try:
+            seconds = Wait.parse("none" if timeout is None else timeout)
+        except ValueError as error:
+            raise UsageError(f"timeout: {error}") from None
         self._failure = None
         try:
-            async with asyncio.timeout(timeout):
+            async with asyncio.timeout(None if math.isinf(seconds) else seconds):
                 box = await self._fresh()
         except PoolFullError:
             raise
         except TimeoutError:
             raise PoolFullError(
-                f"no sandbox became free within {timeout:g} s: {self.in_use} of {self.limit} are in use, and "
+                f"no sandbox became free within {float(seconds):g} s: {self.in_use} of {self.limit} are in use, and "
                 f"{self.waiting} more callers wait; try again later, or raise the pool's limit"
             ) from None
         try:
