@@ -119,3 +119,33 @@ def test_erasing_a_tenant_leaves_no_byte_of_it_and_all_of_the_others(state, proj
     assert holding(CANARY) == [] and len(holding("stays-1234")) > 5
     assert cli("runs", "rm", "--tenant", "default").returncode == 2
     assert erase_tenant("other")["run"] == 1
+
+
+def test_a_rollback_to_another_sandboxs_snapshot_cannot_empty_it(state):
+    with Sandbox() as box:
+        foreign = box.snapshot()
+    with Sandbox(snapshot=foreign, named_workspace="w") as box:
+        ok(box, "touch work")
+        with pytest.raises(UsageError, match="not taken of the workspace w"):
+            box.rollback(foreign)
+        own = box.snapshot()
+        ok(box, "rm work; touch mistake")
+        box.rollback(own)
+        assert ok(box, "ls") == "work\n"
+
+
+def test_erasure_takes_a_tenants_templates_and_damaged_snapshots(state, project):
+    (project / "requirements.txt").write_text(CANARY)
+    policy = Policy(template={"name": "shop", "setup": ["cat requirements.txt"]})
+    with Sandbox(policy, project, tenant="acme") as box:
+        damaged = [box.snapshot(), box.snapshot()]
+    with pytest.raises(UsageError, match="there is no template shop"):
+        Sandbox(template="shop", tenant="other")
+    for each in damaged:
+        (state / "snapshots/acme" / each.id / "about").write_bytes(b"")
+    assert cli("snapshot", "rm", damaged[0].id).returncode == 0
+    assert erase_tenant("acme")["snapshot"] == 1
+    assert not [path for path in state.rglob("*") if path.is_file() and CANARY.encode() in path.read_bytes()]
+    Sandbox(policy, project).close()
+    with Sandbox(template="shop", tenant="other") as box:
+        assert ok(box, "cat requirements.txt") == CANARY

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from support.shell import CANARY, FUMEHOOD, cli, ok, sh, tree, write
 
-from fumehood import ConflictError, Policy, Sandbox, UsageError, WorkspaceError
+from fumehood import ConflictError, Policy, Review, Sandbox, UsageError, WorkspaceError
 
 
 def run(command, policy=None, **options):
@@ -104,3 +104,28 @@ def test_what_cannot_be_resumed(project, tmp_path):
     with pytest.raises(UsageError, match="leave the workspace out"):
         Sandbox(resume=theirs.id, workspace=write(tmp_path / "other", {"a": ""}))
     run("true", resume=theirs.id, tenant="acme")
+
+
+def test_what_was_applied_in_part_comes_from_the_project(project):
+    first = run("echo two > app.txt; echo new > waiting", workspace=project)
+    first.apply(skip=["waiting"])
+    write(project, {"app.txt": "mine\n"})
+    second = run("cat app.txt waiting", resume=first.id)
+    assert (second.said, second.apply().files) == ("mine\nnew\n", ["waiting"])
+
+
+def test_a_run_whose_snapshot_has_gone_says_so_and_can_be_applied(project):
+    with Sandbox(workspace=project) as box:
+        taken = box.snapshot()
+    first = run("echo two > app.txt", snapshot=taken)
+    taken.remove()
+    with pytest.raises(UsageError, match="which has been removed; apply"):
+        Sandbox(resume=first.id)
+    assert first.apply().files == ["app.txt"]
+
+
+def test_a_review_costs_no_run_its_home(project):
+    policy = Policy(record={"keep": {"resumable": 1}})
+    first = run("echo h > ~/h; touch new", policy, workspace=project)
+    assert Review(first.id, test="touch ~/cache").run().tests.exit_code == 0
+    assert run("cat ~/h", resume=first.id).said == "h\n"

@@ -128,7 +128,7 @@ def test_a_forks_changes_and_commits_count_from_the_project(project, state):
     assert [each.path for each in fork.changes().files] == ["app.txt", "other"]
     fork.apply()
     assert (project / "other").read_text() == "mine\n2\n3\n4\n5\n6\ntheirs\n"
-    assert sh("git log --branches --format=%s").split() == ["third", "second", "first"]
+    assert sh("git log --topo-order --branches --format=%s").split() == ["third", "second", "first"]
     with pytest.raises(UsageError, match="leave the workspace out"):
         Sandbox(workspace=write(state.parent / "else", {"a": ""}), snapshot=snapshot)
 

@@ -248,3 +248,17 @@ def test_a_bad_archive_names_its_fault(tmp_path, content, said):
     (tmp_path / "a.tar").write_bytes(content)
     with pytest.raises(WorkspaceError, match=said):
         archives.unpack(str(tmp_path / "a.tar"), Writer(tmp_path / "root", 1000))
+
+
+def test_an_input_that_is_saved_during_the_start_is_not_cached_under_the_old_hash(project, state):
+    def save(message):
+        if message.startswith("building"):
+            write(project, {"requirements.txt": "new"})
+
+    policy = Policy(template={"setup": ["cp requirements.txt ~/saw"]})
+    write(project, {"requirements.txt": "old"})
+    with pytest.raises(WorkspaceError, match="changed while they were read"):
+        Sandbox(policy, project, progress=save)
+    write(project, {"requirements.txt": "old"})
+    with Sandbox(policy, project) as box:
+        assert ok(box, "cat ~/saw") == "old"

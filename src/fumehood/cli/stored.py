@@ -1,5 +1,6 @@
 """`fumehood snapshot`, `template` and `workspace`: the files that outlive a run."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -86,9 +87,9 @@ def list_snapshots(as_json: bool, tenant: str | None) -> None:
 def remove_snapshots(ids: tuple[str, ...]) -> None:
     """Remove snapshots."""
     home = open_store().home
-    found = {stored.about.id: stored for stored in (snapshots.find(home, each, None) for each in ids)}
-    for stored in found.values():
-        stored.remove()
+    found = {snapshots.folder_of(home, each, None) for each in ids}
+    for folder in found:
+        snapshots.remove(folder)
     say(f"removed {count(len(found), 'snapshot')}")
 
 
@@ -172,7 +173,8 @@ def set_terms(name: str, tenant: str, size: Size | None, keep: Duration | None) 
     workspace = named.Named(open_store().home, tenant, name)
     with workspace.lock():
         workspace.set_terms(size, keep)
-    say(f"{name} may hold {Size(workspace.terms.size)}, and is kept for {Duration(workspace.terms.keep)}")
+    kept = "until it is removed" if math.isinf(left := workspace.terms.keep) else f"for {Duration(left)}"
+    say(f"{name} may hold {Size(workspace.terms.size)}, and is kept {kept}")
 
 
 @workspace_command.command("rm")

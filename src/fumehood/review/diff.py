@@ -14,7 +14,6 @@ from fumehood.errors import PolicyError, RecordError, WorkspaceError
 from fumehood.policy.base import table
 from fumehood.policy.model import Policy
 from fumehood.policy.reviewing import ReviewRules
-from fumehood.record.store import Run
 from fumehood.record.trust import find_policy, is_trusted
 from fumehood.text import one_line
 from fumehood.workspace.base import Version
@@ -84,15 +83,8 @@ class Diff:
             f"the kept content of run {self.kept.run.id} is damaged; see `fumehood runs verify`"
         )
 
-    def events(self, kind: str, run: Run | None = None) -> Iterator[dict[str, Any]]:
-        return self.kept.store.events(run or self.kept.run, kind, containing=f'"type":"{kind}"')
-
-    def lineage(self) -> Iterator[Run]:
-        """This run and those that it resumed, back to one whose changes the owner has taken."""
-        run: Run | None = self.kept.run
-        while run and (run is self.kept.run or run.changes != "applied"):
-            yield run
-            run = self.kept.store.get(next(self.events("run.start", run), {}).get("resumed", ""))
+    def events(self, kind: str) -> Iterator[dict[str, Any]]:
+        return self.kept.store.events(self.kept.run, kind, containing=f'"type":"{kind}"')
 
     @property
     def start(self) -> dict[str, Any]:

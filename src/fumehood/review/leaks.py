@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from fumehood.gateway.authority import Authority
 from fumehood.gateway.planted import planted_for
 from fumehood.record.masker import MASK
+from fumehood.record.sightings import sightings_of
 from fumehood.review.diff import Diff
 from fumehood.review.report import Finding, Report
 from fumehood.review.secrets import secrets_in
@@ -68,9 +69,9 @@ def check_leaks(diff: Diff, report: Report) -> None:
         found += (
             replace(each, what=f"{each.what} (rewrite the commit, or use --no-commits)") for each in added
         )
-    for event in (event for run in diff.lineage() for event in diff.events("planted", run)):
-        what = f"run {event['run']} put a planted credential in a {event['channel']}"
-        found.append(Finding("planted", event["host"], what))
+    for seen in sightings_of(diff.kept.store, diff.kept.run):
+        what = f"run {seen.run} put a planted credential in a {seen.channel}"
+        found.append(Finding("planted", seen.host, what))
     if large := [change.path for change in diff.files if change.new and change.new.size > LARGEST_TEXT]:
         report.unchecked.append(("The content of files over 32 MiB", some(large)))
     if diff.start.get("policy", {}).get("review", {}).get("plant"):

@@ -6,6 +6,7 @@ from fumehood.record.store import Store
 from fumehood.record.tenants import OWNER, check_name
 from fumehood.sandbox.runs import open_store
 from fumehood.saved import named, snapshots
+from fumehood.saved.templates import Templates
 from fumehood.text import some
 from fumehood.workspace.originals import Originals
 
@@ -16,10 +17,13 @@ def erase(store: Store, tenant: str, *, force: bool) -> dict[str, int]:
         raise UsageError(f"{tenant} has runs that are still going: {some(live)}; stop them first")
     if tenant == OWNER and not force:
         raise UsageError(f"the tenant {OWNER} is all of your own work; to erase that, add --force")
-    stored, workspaces = snapshots.every(store.home, tenant), named.every(store.home, tenant)
+    stored, workspaces = list(store.home.glob(f"snapshots/{tenant}/*")), named.every(store.home, tenant)
     logins = list(store.home.glob(f"logins/{tenant}/*.json"))
-    for each in (*stored, *workspaces):
-        each.remove()  # type: ignore[attr-defined]
+    for folder in stored:
+        snapshots.remove(folder)
+    for workspace in workspaces:
+        workspace.remove()
+    Templates(store.home).erase(tenant)
     for kind in ("logins", "snapshots", "workspaces", "saved-tools"):
         if (folder := store.home / kind / tenant).exists():
             discard_folder(folder)

@@ -9,10 +9,14 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from msgspec.structs import replace
+
 from fumehood.errors import SandboxError, UsageError, WorkspaceError
 from fumehood.isolation.backend import OWN_FILES, WORKSPACE, Volume
 from fumehood.isolation.link import Channel
+from fumehood.policy.rules.job import private_sources
 from fumehood.record.home import remove_tree
+from fumehood.record.sightings import as_fields, sightings_of
 from fumehood.saved import bases, snapshots
 from fumehood.saved.snapshots import About, Part, Stored
 from fumehood.saved.start import PLACES
@@ -161,14 +165,17 @@ class Snapshots:
             return self._about(target.name, places.get("folder"), layers), listings
 
         def store(about: About, listings: dict[Part, Listing]) -> Stored:
-            snapshots.describe(partial, about, listings)
+            planted = sightings_of(self._run.store, session.recorder.log.run)
+            snapshots.describe(partial, replace(about, planted=planted), listings)
             target.parent.mkdir(parents=True, exist_ok=True)
             return Stored(partial.rename(target))
 
         async with self._turn:
             since_ns = time.time_ns()
             try:
-                stored = await offload(store, *await self._carried("pause", work))
+                about, listings = await self._carried("pause", work)
+                session.recorder.flush()
+                stored = await offload(store, about, listings)
             except OSError as error:
                 raise WorkspaceError(f"the snapshot could not be stored: {error.strerror}") from None
             finally:
@@ -207,8 +214,9 @@ class Snapshots:
             folder=None if place is None else os.fsencode(place),
             project=os.fsencode(workspace.project) if workspace.project else None,
             family=self._family,
+            named=session.start.named.name if session.start.named else None,
             layers=layers,
-            private=session.job.private,
+            private=sorted(private_sources(session.policy, session.job.state)),
             locked=session.job.state.locked,
             launch=session.start.launch,
         )
@@ -231,10 +239,21 @@ class Snapshots:
             raise UsageError(
                 f"the snapshot {stored.about.id} is of another sandbox; start from it with Sandbox(snapshot=...)"
             )
+        if (
+            (named := session.start.named)
+            and not session.workspace.project
+            and stored.about.named != named.name
+        ):
+            raise UsageError(
+                f"the snapshot {stored.about.id} was not taken of the workspace {named.name}, whose own files a "
+                "rollback would remove; take a snapshot here, and roll back to that"
+            )
         async with self._turn:
             with stored.hold():
                 session.take_in(stored.about.private)
-                session.recorder.commit("rollback", snapshot=stored.about.id)
+                session.recorder.commit(
+                    "rollback", snapshot=stored.about.id, **as_fields(stored.about.planted)
+                )
                 try:
                     await self._put_back(stored, self._places, "end")
                 except WorkspaceError as error:  # the files are neither the old nor the new
@@ -253,7 +272,7 @@ class Snapshots:
         async with self._turn:
             session.start.held.enter_context(stored.hold())
             session.take_in(about.private)
-            session.recorder.commit("mount", snapshot=about.id, path=place)
+            session.recorder.commit("mount", snapshot=about.id, path=place, **as_fields(about.planted))
             try:
                 await session.guest.mkdir(place)
             except OSError as error:

@@ -46,7 +46,9 @@ async def choose(session: Session, settings: Settings, backend: Backend) -> None
                     store.place(key)
                 )
             await offload(store.prune)
-        if template.name:
+        if (
+            template.name and start.tenant == OWNER
+        ):  # a name is everybody's, and the inputs may be the tenant's
             store.give_name(template.name, Name(key, listed))
     else:
         stored, listed = store.named(start.template or "")
@@ -78,6 +80,9 @@ class _Build:
         template = self._template
         self._tell("building the template; it is kept until its inputs change")
         stored = await offload(self._base)
+        copied = {path: f"{stored.folder}/workspace/{path}" for path in self._inputs}
+        if await offload(templates.key_of, self._outer.policy, copied) != target.name:
+            raise WorkspaceError("the template's inputs changed while they were read; start again")
         if template.root_setup:
             stored = await self._stage(stored, template.root_setup, self._scratch / "installed", as_root=True)
         return await self._stage(stored, template.setup, target, as_root=False)
@@ -112,7 +117,7 @@ class _Build:
             self._outer.policy.for_setup(), {"title": title, "approver": self._settings.owner.approver}
         )
         session = Session(
-            settings._replace(origin=Origin(snapshot=source, as_root=as_root)), None, self._backend
+            settings._replace(origin=Origin(self._outer.tenant, source, as_root=as_root)), None, self._backend
         )
         session.home_loop = self._outer.home_loop
         await session.open()

@@ -13,6 +13,7 @@ from fumehood.errors import RecordError, UsageError
 from fumehood.policy.packages import Locked
 from fumehood.record.home import discard_folder, state_home
 from fumehood.record.locks import Lock
+from fumehood.record.sightings import Sighting
 from fumehood.record.tenants import OWNER
 from fumehood.saved.transfer import Likeness
 from fumehood.saved.trees import Listing
@@ -36,7 +37,7 @@ class Snapshot(msgspec.Struct, frozen=True):
     project: str | None
 
     def remove(self) -> None:
-        find(state_home(), self.id, self.tenant).remove()
+        remove(folder_of(state_home(), self.id, self.tenant))
 
 
 class Launch(msgspec.Struct, frozen=True):
@@ -58,8 +59,10 @@ class About(msgspec.Struct, frozen=True, kw_only=True):
     folder: bytes | None = None
     project: bytes | None = None
     family: str = ""  # the run whose copy of the project this descends from
+    named: str | None = None  # the named workspace that the sandbox had
     layers: dict[Part, list[bytes]] = {}  # by part, the trees that are mounted and not copied
     private: list[str] = []
+    planted: list[Sighting] = []
     locked: Locked = Locked()
     launch: Launch = Launch()
 
@@ -115,12 +118,15 @@ class Stored:
         raise _missing(self.about.id)
 
     def remove(self) -> None:
-        if not (lock := Lock.if_free(self.folder)):
-            raise UsageError(
-                f"a running sandbox has started from {self.about.id}; remove it once that has ended"
-            )
-        with lock:
-            discard_folder(self.folder)
+        remove(self.folder)
+
+
+def remove(folder: Path) -> None:
+    """It reads nothing, so a damaged one goes too."""
+    if not (lock := Lock.if_free(folder)):
+        raise UsageError(f"a running sandbox has started from {folder.name}; remove it once that has ended")
+    with lock:
+        discard_folder(folder)
 
 
 def describe(folder: Path, about: About, listings: dict[Part, Listing]) -> Stored:
@@ -176,6 +182,10 @@ def _missing(name: str) -> UsageError:
 
 
 def find(home: Path, wanted: Snapshot | str, tenant: str | None) -> Stored:
+    return Stored(folder_of(home, wanted, tenant))
+
+
+def folder_of(home: Path, wanted: Snapshot | str, tenant: str | None) -> Path:
     """By id or unique prefix. A tenant has its own and the owner's; with no tenant, any is found."""
     name = wanted.id if isinstance(wanted, Snapshot) else str(wanted)
     tenants = dict.fromkeys((tenant, OWNER)) if tenant else ["*"]
@@ -185,4 +195,4 @@ def find(home: Path, wanted: Snapshot | str, tenant: str | None) -> Stored:
         raise UsageError(f"more than one snapshot starts with {name!r}; give more of its id")
     if not found:
         raise _missing(name)
-    return Stored(found[0])
+    return found[0]

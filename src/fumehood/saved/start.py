@@ -11,6 +11,7 @@ from fumehood.errors import UsageError, WorkspaceError
 from fumehood.gateway.secrets import Secrets
 from fumehood.isolation.backend import HOME, Volume
 from fumehood.policy.model import Policy
+from fumehood.record.sightings import Sighting, as_fields, sightings_of
 from fumehood.record.store import Store
 from fumehood.record.tenants import OWNER
 from fumehood.saved import bases, leftovers, snapshots, trees
@@ -51,6 +52,7 @@ class Start:
         self.notes: list[str] = []  # for the owner
         self.held = contextlib.ExitStack()
         self.since_ns = 0
+        self._planted: list[Sighting] = []
         self._is_writer = False
         self._store = store
         self._policy = policy
@@ -112,6 +114,8 @@ class Start:
         if run.changes == "pending" and self._policy.workspace.mode == "direct":
             raise UsageError(f"run {run.id} has changes waiting; apply them before resuming in direct mode")
         self.private.update(source for event in store.events(run, "run.end") for source in event["private"])
+        if run.changes != "applied":  # or the owner has accepted them
+            self._planted = sightings_of(store, run)
         if self._left.were_pruned:
             self.notes.append(
                 f"run {run.id} is too old to have its HOME and dependencies; its changes are here"
@@ -119,10 +123,16 @@ class Start:
         if plan := self._left.plan:
             self.template = self.template or plan.template
             if plan.snapshot and not self.template:
-                self.source = snapshots.find(store.home, plan.snapshot, self._tenant)
+                try:
+                    self.source = snapshots.find(store.home, plan.snapshot, self._tenant)
+                except UsageError:
+                    raise UsageError(
+                        f"run {run.id} started from the snapshot {plan.snapshot}, which has been removed; "
+                        "apply its changes, and start a new run"
+                    ) from None
 
     @property
-    def described(self) -> dict[str, str]:
+    def described(self) -> dict[str, object]:
         """For the record."""
         stored = self.folder_snapshot or self.source
         found = {
@@ -130,7 +140,8 @@ class Start:
             "resumed": self._resumed and self._resumed.run.id,
             "named_workspace": self.named and self.named.name,
         }
-        return {key: value for key, value in found.items() if value}
+        planted = self._planted + (self.source.about.planted if self.source else [])
+        return {key: value for key, value in found.items() if value} | as_fields(planted)
 
     def plan(self, workspace: Workspace, secrets: Secrets, scratch: Path, run: str) -> tuple[Volume, ...]:
         """The code compartment's volumes. `source` must be known by now."""
@@ -220,9 +231,16 @@ class Start:
                 )
         if not workspace.is_direct:
             restored = tuple(os.fsencode(f"{tree}/") for tree in self._trees)
-            behind = [change for change in changes.behind if not change.name.startswith(restored)]
+            at_home = self._resumed.applied()  # the project has these, perhaps with later edits
+            files = [change for change in changes.files if is_waiting and change.path not in at_home]
+            behind = [
+                change
+                for change in changes.behind
+                if not change.name.startswith(restored)
+                and not (change.path in at_home and change.name in workspace.base.files)
+            ]
             workspace.base.ignored |= {change.name for change in behind}
-            bases.redo(workspace, changes.files * is_waiting + behind, self._resumed.blobs, owner)
+            bases.redo(workspace, files + behind, self._resumed.blobs, owner)
 
     def _is_stored(self, path: str) -> bool:
         return Path(path).is_relative_to(self._store.home)
@@ -241,10 +259,14 @@ class Start:
                 layers=leftovers.layers_of(self._volumes),
             ).save(self._scratch)
 
+    def keep_marks(self, private: list[str]) -> None:
+        """Before the data can reach a named workspace, since the run may be killed."""
+        if self.named and self._is_writer:
+            self.named.note_use(private)
+
     def release(self, private: list[str]) -> None:
-        with self.held, contextlib.suppress(OSError):  # the next use reads the marks from the record too
-            if self.named and self._is_writer:
-                self.named.note_use(private)
+        with self.held, contextlib.suppress(OSError):  # the marks are kept already; this is its last use
+            self.keep_marks(private)
 
 
 def _supply(survey: Survey, top: Path, big: list[str], covered: set[str]) -> None:

@@ -8,16 +8,17 @@ import shutil
 import stat
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
-from fumehood.errors import PolicyError, UsageError
+from fumehood.errors import PolicyError, RecordError, UsageError
 from fumehood.policy.base import plain
 from fumehood.policy.model import Policy
 from fumehood.record.home import write_whole
 from fumehood.record.tenants import check_name
-from fumehood.saved.snapshots import Stored, readable
+from fumehood.saved.snapshots import Stored, readable, remove
 from fumehood.text import one_line
 from fumehood.workspace.copy import Workspace
 from fumehood.workspace.ignore import IgnoreRules
@@ -145,20 +146,24 @@ class Templates:
         names = self.names()
         key = names[wanted].key if wanted in names else check_name(wanted, "template")
         going = [name for name, target in names.items() if name == wanted or target.key == wanted]
-        stored = self.built(key)
-        if not stored and not going:
+        is_built = (self._built / key).exists()
+        if not is_built and not going:
             raise UsageError(f"there is no template {wanted}; see `fumehood template list`")
-        if stored and all(target.key != key or name in going for name, target in names.items()):
-            stored.remove()
+        if is_built and all(target.key != key or name in going for name, target in names.items()):
+            remove(self._built / key)
         for name in going:
             (self._names / name).unlink()
 
     def prune(self) -> None:
+        self._remove_unnamed(lambda folder: folder.stat().st_mtime < time.time() - _UNUSED_SECONDS)
+
+    def erase(self, tenant: str) -> None:
+        """Those built from its files. One that is named or in use stays: somebody else has the same files."""
+        self._remove_unnamed(lambda folder: Stored(folder).about.tenant == tenant)
+
+    def _remove_unnamed(self, is_due: Callable[[Path], bool]) -> None:
         named = {target.key for target in self.names().values()}
-        for stored in self.every():
-            with contextlib.suppress(UsageError, FileNotFoundError):
-                if (
-                    stored.about.id not in named
-                    and stored.folder.stat().st_mtime < time.time() - _UNUSED_SECONDS
-                ):
-                    stored.remove()
+        for folder in self._built.glob("[!.]*"):
+            with contextlib.suppress(UsageError, RecordError, FileNotFoundError):
+                if folder.name not in named and is_due(folder):
+                    remove(folder)

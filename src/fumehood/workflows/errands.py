@@ -21,7 +21,8 @@ from fumehood.threads import offload
 from fumehood.workspace.base import LINK
 from fumehood.workspace.project import read_small
 
-_ALL = {"runs": 10**6, "size": 1 << 50, "age": None}  # an errand pushes no run out of the record
+# An errand pushes no run out of the record, and none out of those that can be resumed.
+_ALL = {"runs": 10**6, "size": 1 << 50, "age": None, "resumable": 0}
 _SHOWN_LINES, _SHOWN_CHARACTERS = 30, 4000
 
 
