@@ -22,6 +22,7 @@ class Job:
         self.masker = Masker()
         self.denials = 0
         self.stoppers: set[Callable[[str], None]] = set()  # of its live sandboxes
+        self.mark_keepers: set[Callable[[], None]] = set()  # likewise: each stores the marks with its files
 
     @property
     def private(self) -> list[str]:

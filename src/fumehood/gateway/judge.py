@@ -64,6 +64,7 @@ class Judge:
         self.illustrate: Loader | None = None
         self.can_ask = bool(desk.wait)
         self.note = recorder.note
+        self._recorded_marks: set[str] = set()
         self._desk = desk
         self._recorder = recorder
         self._upstream = upstream
@@ -195,6 +196,14 @@ class Judge:
         """Before the first byte of that source's data goes in."""
         if source not in self.job.state.private:
             self.job.state.private.add(source)
+            for keep in list(self.job.mark_keepers):
+                keep()
+        self.record_marks()
+
+    def record_marks(self) -> None:
+        """All of the job's: its other sandboxes' data can reach this one, and a kill leaves only the record."""
+        for source in sorted(self.job.state.private - self._recorded_marks):
+            self._recorded_marks.add(source)
             self._recorder.commit("private", source=source)
 
     def _about(self, action: Action) -> dict[str, object]:

@@ -191,6 +191,8 @@ class Session:
         for source in sorted(self.start.private):
             self.boundary.judge.mark_private(source)
         self.job.stoppers.add(self.stop)
+        self.job.mark_keepers.add(self._keep_marks)
+        self._keep_marks()
         control.listen(self)
         if self.error:
             raise self.error
@@ -221,6 +223,13 @@ class Session:
         self.job.state.holds_files = True
         for source in private:
             self.boundary.judge.mark_private(source)
+
+    def _keep_marks(self) -> None:
+        try:
+            self.boundary.judge.record_marks()
+            self.start.keep_marks(self.job.private)
+        except (OSError, RecordError) as error:
+            self.abort(RecordError(f"a private-data mark could not be stored: {error}"))
 
     @functools.cached_property
     def snapshots(self) -> "Snapshots":
@@ -334,6 +343,7 @@ class Session:
             return
         self.error = error
         self.job.stoppers.discard(self.stop)
+        self.job.mark_keepers.discard(self._keep_marks)
         if self._life:
             self._life.cancel()
         if hasattr(self, "boundary") and hasattr(self.boundary, "desk"):
