@@ -1,6 +1,7 @@
 """Reads a request's body whole, where a rule or a person must see it before it is sent."""
 
 import asyncio
+import contextlib
 
 from msgspec.structs import replace
 
@@ -59,6 +60,16 @@ class HeldBody:
                 action.target.partition("?")[2], action.content_type, bytes(body), encoded=encoded
             ),
         )
+
+    async def pass_over(self, most: int, seconds: float) -> None:
+        """Read its start, and keep nothing. A client stops sending once it has a reply."""
+        if self.taken or self._head.values.get(b"expect"):
+            return
+        with contextlib.suppress(TimeoutError, BadMessage, ConnectionResetError):
+            async with asyncio.timeout(seconds):
+                async for data in messages.read_body(self._client, self._head.length(0)):
+                    if (most := most - len(data)) <= 0:
+                        return
 
     def release(self) -> None:
         self._allowance.held -= self._size

@@ -13,7 +13,7 @@ from fumehood.gateway.credentials import Credentials
 from fumehood.gateway.exchange import Exchange
 from fumehood.gateway.judge import Judge, Passage, Refused
 from fumehood.gateway.messages import BadMessage, Head
-from fumehood.gateway.planted import Watched
+from fumehood.gateway.planted import WATCHED_BYTES, Watched
 from fumehood.gateway.requests import Origin, action_of, service_at
 from fumehood.gateway.secrets import Secrets
 from fumehood.gateway.streams import Connection
@@ -23,7 +23,7 @@ from fumehood.policy.actions import Action, Compartment
 from fumehood.policy.rules.service import needs_body
 from fumehood.wire.frames import TOOLS_HOST
 
-_LINGER_SECONDS = 5
+_LINGER_SECONDS, _BODY_SECONDS = 5, 1
 
 
 class Parts(NamedTuple):
@@ -103,6 +103,8 @@ class Relay:
         if self._exchange and self._exchange.answering:
             self._client.abort()  # so that half a reply is not taken for a whole one
         else:
+            if status == 403 and body and not self._exchange:  # so that a planted credential in it is seen
+                await body.pass_over(WATCHED_BYTES, _BODY_SECONDS)
             text = self._judge.job.masker.text(text)
             self._client.write(messages.own_reply(status, text, with_body=not head or head.method != "HEAD"))
             if not action or (action.has_body and (status == 400 or not (body and body.taken))):
