@@ -86,7 +86,7 @@ class Reader:
 
     async def _frame(self, frame: Frame, raw: Raw | None = None) -> str:
         raw, reading = await self._walk(frame, raw), self._reading
-        reading.title = reading.title if frame.parent else one_line(self._masker.text(raw.title), 100)
+        reading.title = reading.title if frame.parent else one_line(self._masker.text(raw.title), 2000)
         reading.dropped.update(raw.dropped)
         reading.dropped_text += raw.dropped_text
         # A picture can hold text that is too faint for a person.
