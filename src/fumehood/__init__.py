@@ -4,6 +4,7 @@
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from fumehood.agents.blocking import extract_page_data, run, run_browser_task, run_tests, search_site
+    from fumehood.agents.conversation import Conversation
     from fumehood.agents.outcome import RunResult
     from fumehood.errors import (
         AccessError,
@@ -44,6 +45,9 @@ if TYPE_CHECKING:
     from fumehood.sandbox.results import Applied, Changes, PythonResult, Result
     from fumehood.saved.snapshots import Snapshot
     from fumehood.workflows.review import AsyncReview, Review
+    from fumehood.workflows.saved_tools.library import SavedTool, ToolLibrary
+    from fumehood.workflows.saved_tools.results import ToolResult
+    from fumehood.workflows.saved_tools.sdk import AsyncSavedTools, SavedTools
 
 __all__ = [
     "AccessError",
@@ -53,9 +57,11 @@ __all__ = [
     "AsyncPool",
     "AsyncReview",
     "AsyncSandbox",
+    "AsyncSavedTools",
     "BrowserError",
     "Changes",
     "ConflictError",
+    "Conversation",
     "FileError",
     "FinishedRun",
     "FumehoodError",
@@ -80,11 +86,15 @@ __all__ = [
     "RunResult",
     "Sandbox",
     "SandboxError",
+    "SavedTool",
+    "SavedTools",
     "SecretError",
     "ServerError",
     "Snapshot",
     "StaleError",
     "ToolError",
+    "ToolLibrary",
+    "ToolResult",
     "UsageError",
     "WaitTimeout",
     "WorkspaceError",
@@ -111,6 +121,9 @@ _MODULES |= dict.fromkeys(
     ("extract_page_data", "run", "run_browser_task", "run_tests", "search_site"), "agents.blocking"
 )
 _MODULES |= {"RunResult": "agents.outcome"}
+_MODULES |= {"Conversation": "agents.conversation", "ToolResult": "workflows.saved_tools.results"}
+_MODULES |= dict.fromkeys(("SavedTool", "ToolLibrary"), "workflows.saved_tools.library")
+_MODULES |= dict.fromkeys(("AsyncSavedTools", "SavedTools"), "workflows.saved_tools.sdk")
 
 if not TYPE_CHECKING:
 

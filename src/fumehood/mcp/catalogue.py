@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from fumehood.errors import UsageError
 from fumehood.text import one_line
-from fumehood.workflows.tools import BROWSER, COMMANDS, FILES, LOOKUP, STANDARD, Tool
+from fumehood.workflows.tools import BROWSER, COMMANDS, FILES, LOOKUP, SAVED, STANDARD, Tool
 
 
 def offered(chosen: Sequence[str], errands: Sequence[Tool]) -> list[Tool]:
     """`chosen` names tools and groups, with commas or apart. None means all."""
     every = (*STANDARD, *errands)
-    groups = {"commands": COMMANDS, "files": FILES, "lookup": LOOKUP, "browser": BROWSER}
+    groups = {"commands": COMMANDS, "files": FILES, "lookup": LOOKUP, "browser": BROWSER, "saved": SAVED}
     known = groups | {"errands": errands} | {each.name: (each,) for each in every}
     names = [name.strip() for entry in chosen for name in entry.split(",")]
     if unknown := [name for name in names if name not in known]:
