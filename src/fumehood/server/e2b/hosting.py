@@ -1,0 +1,103 @@
+"""What the adapter keeps with each of its sandboxes."""
+
+import asyncio
+import base64
+import hashlib
+import hmac
+import os
+import secrets
+import time
+
+from starlette.datastructures import QueryParams
+
+from fumehood.sandbox.watchdog import resources_for
+from fumehood.server.e2b.code import Contexts
+from fumehood.server.e2b.commands import Commands
+from fumehood.server.e2b.files import Files
+from fumehood.server.e2b.network import Rules
+from fumehood.server.e2b.ports import Ports
+from fumehood.server.e2b.watching import Watchers
+from fumehood.server.e2b.wire import Json, stamp
+from fumehood.server.narrowing import narrowed
+from fumehood.server.registry import Hosted
+from fumehood.server.tokens import Tokens
+
+# The SDKs choose what to ask for by it. Later versions add file metadata, which they now refuse themselves.
+_ENVD_VERSION = "0.6.1"
+
+
+def same(given: str | None, wanted: str) -> bool:
+    return hmac.compare_digest((given or "").encode(errors="replace"), wanted.encode())
+
+
+class Key:
+    """Opens one sandbox, for as long as the tenant's token that it was given for is good."""
+
+    def __init__(self, tokens: Tokens, given_for: str) -> None:
+        self.secret = secrets.token_hex(24)
+        self.label = secrets.token_hex(16)  # in a host name, which is passed around; it opens ports alone
+        self._tokens, self._given_for = tokens, given_for
+
+    def check(self) -> None:
+        self._tokens.identify(self._given_for)
+
+    def has_signed(self, query: QueryParams, operation: str) -> bool:
+        parts = [query.get("path", ""), operation, query.get("username", ""), self.secret]
+        if until := query.get("signature_expiration"):
+            if not (until.isdecimal() and len(until) < 20 and int(until) >= time.time()):
+                return False
+            parts.append(until)
+        digest = hashlib.sha256(":".join(parts).encode(errors="replace")).digest()
+        return same(query.get("signature"), "v1_" + base64.b64encode(digest).decode().rstrip("="))
+
+
+class Adapted:
+    def __init__(self, hosted: Hosted, template: str, metadata: dict[str, str], rules: Rules) -> None:
+        self.hosted = hosted
+        self.box = box = hosted.box
+        self.template, self.metadata, self.rules = template, metadata, rules
+        self.started = self.ends = time.time()
+        self.keys: dict[str, Key] = {}  # by the id of the token that each was given for
+        self.commands, self.files, self.watchers = Commands(box), Files(box), Watchers(box)
+        self.contexts, self.ports = Contexts(box), Ports(box, rules.mask_request_host)
+        self.is_public = rules.allow_public_traffic is not False
+        self._timer: asyncio.TimerHandle | None = None
+        box._session.guest.at_end(self._stop_timer)
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def end_in(self, seconds: float) -> None:
+        self._stop_timer()
+        self.ends = time.time() + seconds
+        reason = "the sandbox reached the timeout that its client had set"
+        self._timer = asyncio.get_running_loop().call_later(seconds, self.hosted.end, reason)
+
+    def set_rules(self, rules: Rules) -> None:
+        """They take the place of the client's earlier ones. The tenant's policy is always decided too."""
+        session = self.box._session
+        _, narrow = narrowed(self.box.policy, {"network": (network := rules.network())})
+        session.recorder.commit("network.narrowed", network=network)
+        session.boundary.judge.policies = (self.box.policy, *narrow)
+        self.rules = rules
+
+    def described(self) -> Json:
+        limits, resources = self.box.policy.limits, resources_for(self.box.policy.limits)
+        return {
+            "sandboxID": self.hosted.id,
+            "templateID": self.template,
+            "clientID": "fumehood",
+            "envdVersion": _ENVD_VERSION,
+            "state": "running",
+            "startedAt": stamp(self.started),
+            "endAt": stamp(self.ends),
+            "expiresAt": None,
+            "pausedRetentionSeconds": None,
+            "cpuCount": max(round(limits.cpus or len(os.sched_getaffinity(0))), 1),
+            "memoryMB": resources.memory >> 20,
+            "diskSizeMB": limits.disk >> 20,
+            "metadata": self.metadata,
+            "allowInternetAccess": self.rules.allow_internet_access,
+            "network": self.rules.shown(),
+        }
