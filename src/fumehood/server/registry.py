@@ -138,6 +138,7 @@ class Registry:
                 narrow=narrow,
                 tenant=tenant,
                 job=job,
+                approver=(lambda _: "later") if order.attended else None,
                 env=order.env,
                 title=order.title,
                 dry_run=order.dry_run,

@@ -68,7 +68,7 @@ class Running(Bound):
         self.service.registry.is_closing = True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(min(self.service.settings.file.grace, 1e9)):
-                while self.service.requests.total():
+                while self.service.working:
                     await asyncio.sleep(0.02)
         await self.service.registry.close()
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from starlette.requests import HTTPConnection
 
 from fumehood.errors import QuotaError
-from fumehood.record.home import state_home
 from fumehood.sandbox.remote.wire import Right
+from fumehood.sandbox.runs import open_store
 from fumehood.server.registry import Registry
 from fumehood.server.settings import Settings
 from fumehood.server.tokens import Caller, Tokens
@@ -17,10 +17,12 @@ from fumehood.server.tokens import Caller, Tokens
 class Service:
     def __init__(self, settings: Settings, owners_token: str) -> None:
         self.settings = settings
-        self.home = state_home()
+        self.store = open_store()
+        self.home = self.store.home
         self.tokens = Tokens(self.home, owners_token)
         self.registry = Registry(settings, self.home)
         self.requests: Counter[str] = Counter()  # by tenant, under way
+        self.working = 0  # of those, the ones that a shutdown waits for
 
     def caller(self, request: HTTPConnection, *any_of: Right) -> Caller:
         """By the bearer token. A front that has its token elsewhere calls `tokens.identify`."""
@@ -31,11 +33,13 @@ class Service:
         return caller
 
     @contextlib.contextmanager
-    def counted(self, tenant: str) -> Iterator[None]:
+    def counted(self, tenant: str, *, only_waits: bool = False) -> Iterator[None]:
         if self.requests[tenant] >= (most := self.settings.tenant(tenant).max_requests):
             raise QuotaError(f"{tenant} has its quota of {most} requests under way; wait for some to end")
         self.requests[tenant] += 1
+        self.working += not only_waits
         try:
             yield
         finally:
             self.requests[tenant] -= 1
+            self.working -= not only_waits

@@ -1,17 +1,19 @@
 """The bodies of the API that are not a call's arguments, and how any body is written and read."""
 
 import json
+import math
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from fumehood.gateway.approvals import Approval
+from fumehood.gateway.approvals import Answer, Approval
 from fumehood.sandbox.remote.problems import Problem
 
 _T = TypeVar("_T")
 Name = Annotated[str, msgspec.Meta(pattern="^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}$")]
 Right = Literal["run", "approve", "metrics"]
 LARGEST_BODY = 64 << 20  # of JSON; files and projects are streamed
+_INFINITIES = {"Infinity": math.inf, "-Infinity": -math.inf}  # a timeout may be one; NaN is read as null
 
 
 def dumps(value: object) -> bytes:
@@ -22,7 +24,7 @@ def dumps(value: object) -> bytes:
 def loads(body: bytes | bytearray, kind: type[_T]) -> _T:
     """Raises ValueError."""
     try:
-        return msgspec.convert(json.loads(body), kind)
+        return msgspec.convert(json.loads(body, parse_constant=_INFINITIES.get), kind)
     except (RecursionError, OverflowError):
         raise ValueError("it is nested too deeply, or holds a huge number") from None
 
@@ -42,6 +44,7 @@ class Order(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     template: Name | None = None
     named_workspace: Name | None = None
     project: bool = False  # one will be sent, so the workspace counts as holding files
+    attended: bool = False  # the client answers approvals, so they wait for it
     idle: Annotated[float, msgspec.Meta(ge=1)] | None = None  # seconds without a request that end it
 
 
@@ -59,3 +62,53 @@ class Identity(msgspec.Struct):
     tenant: str
     rights: list[Right]
     expires: float | None
+
+
+class Watch(msgspec.Struct, forbid_unknown_fields=True):
+    """Wait up to `seconds` for the sandbox's end, or for an approval whose id is not in `known`."""
+
+    seconds: Annotated[float, msgspec.Meta(ge=0, le=60)] = 0
+    known: list[str] = []
+
+
+class Closing(msgspec.Struct, forbid_unknown_fields=True):
+    exit_code: Annotated[int, msgspec.Meta(ge=-255, le=255)] | None = None
+
+
+class Stopping(msgspec.Struct, forbid_unknown_fields=True):
+    revoke: bool = True
+
+
+class Verdict(msgspec.Struct, forbid_unknown_fields=True):
+    """With "run", others like it may go too."""
+
+    answer: Answer
+
+
+class Binary(msgspec.Struct, forbid_unknown_fields=True):
+    """Bytes, where text could stand too."""
+
+    base64: bytes
+
+
+class ProcessHandle(msgspec.Struct):
+    handle: int
+
+
+class PageHandle(msgspec.Struct):
+    handle: int
+    url: str
+    status: int | None
+
+
+class State(msgspec.Struct, omit_defaults=True):
+    """What a call may have changed, beside its result."""
+
+    ended: Problem | None = None
+    page: PageHandle | None = None
+
+
+class Failure(Problem, omit_defaults=True):
+    """Why a request failed. `error` is for programs, and `message` for people."""
+
+    state: State | None = None

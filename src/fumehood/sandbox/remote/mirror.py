@@ -1,0 +1,114 @@
+"""The client's own run for a server's sandbox. It keeps the project's changes and the browser's downloads.
+
+The changes are worked out here, from a private copy, as for a local sandbox; so review, apply and undo are
+the same, and a server is trusted with the project no more than a sandbox is.
+"""
+
+import os
+import tarfile
+import tempfile
+from pathlib import Path
+from typing import IO
+
+from fumehood.errors import WorkspaceError
+from fumehood.gateway.commands import HostCommands
+from fumehood.gateway.secrets import Secrets
+from fumehood.policy.base import plain
+from fumehood.policy.model import Policy
+from fumehood.record.log import Log
+from fumehood.record.masker import Masker
+from fumehood.record.store import Status
+from fumehood.sandbox.changes import _report
+from fumehood.sandbox.remote import delta
+from fumehood.sandbox.results import Changes
+from fumehood.sandbox.runs import LiveRun, open_store
+from fumehood.workspace.copy import Workspace
+from fumehood.workspace.kept import Kept
+from fumehood.workspace.project import check_project
+
+
+class Mirror:
+    """Every method blocks."""
+
+    def __init__(self, policy: Policy, folder: str | None, server: str, remote_run: str) -> None:
+        store = open_store()
+        project = None if folder is None else check_project(folder, store.home)
+        self.run = run = LiveRun.begin(store)
+        self._policy = policy
+        self._added: set[str] = set()
+        try:
+            self.workspace = workspace = Workspace(policy, project, store.home, run.scratch, surveyed=True)
+            if project:
+                workspace.plan(Secrets(policy, HostCommands(policy, project, []), Masker()), None)
+                workspace.fill(run.id, None)
+            self._log = Log(store, store.create(run.id, f"{remote_run} on {server}", project))
+        except BaseException:
+            run.end(None, "failed", None)
+            raise
+        self.withheld: dict[str, str] = dict(workspace.survey.withheld) if workspace.survey else {}
+        self._log.add(
+            "run.start",
+            project=project,
+            server=server,
+            remote_run=remote_run,
+            isolation=policy.isolation,
+            policy=plain(policy.sections),
+            policy_source=policy.source,
+        )
+        self._log.commit()
+
+    @property
+    def trees(self) -> list[str]:
+        """The big dependency trees, whose changes never come home."""
+        return [at for _, at in self.workspace.layers if not f"/{at}".endswith("/.git/objects")]
+
+    def pack(self, target: IO[bytes]) -> None:
+        """What a local sandbox would see, and no more."""
+        workspace = self.workspace
+        hidden = {path.rstrip("/") for path in self.withheld} | workspace.covered
+
+        def plain_file(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+            member.mtime = int(member.mtime)  # a fraction would cost each file a second header
+            return None if member.isdev() else member
+
+        def shown(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+            return None if member.name in hidden else plain_file(member)
+
+        try:
+            with tarfile.open(fileobj=target, mode="w") as archive:
+                for name in sorted(os.listdir(workspace.copy)):
+                    archive.add(workspace.copy / name, name, filter=plain_file)
+                for source, at in workspace.layers:
+                    archive.add(os.path.realpath(source), at, filter=shown)
+        except OSError as error:
+            raise WorkspaceError(
+                f"the project could not be packed: {error.filename}: {error.strerror}"
+            ) from None
+
+    def take(self, source: IO[bytes]) -> None:
+        """Each delta is against what was sent, so a file of the last one may have gone without a word."""
+        written = delta.lay_over(source, self.workspace.copy)
+        for path in self._added - written:
+            delta.remove(self.workspace.copy, path)
+        self._added = written
+
+    def so_far(self) -> Changes:
+        with tempfile.TemporaryDirectory(dir=self.run.scratch) as blobs:
+            return _report(self.workspace.changes(Path(blobs), None), Path(blobs), self.workspace.path)
+
+    def download_folder(self) -> Path:
+        (folder := self.run.store.artifacts(self.run.id) / "downloads").mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def count(self, size: int) -> None:
+        self._log.artifact_bytes += size
+
+    def end(self, status: Status, exit_code: int | None, reason: str, private: list[str]) -> None:
+        self.run.end(self._log, status, self._policy.record.keep, exit_code, reason, private)
+
+    def kept(self) -> Kept:
+        return Kept(self.run.store, self.run.store.find(self.run.id))
+
+    def at_the_end(self) -> Changes:
+        kept = self.kept()
+        return _report(kept.changes(), kept.blobs, kept.run.project)
