@@ -40,6 +40,8 @@ _COMMANDS = {
     "setup": "machine",
     "doctor": "machine",
     "mcp": "mcp",
+    "serve": "serve",
+    "token": "serve",
     "demo": "demo",
 }
 NO, ERROR, COULD_NOT_RUN = 1, 2, 125

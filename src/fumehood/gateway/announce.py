@@ -8,7 +8,7 @@ import msgspec
 
 from fumehood.errors import ApprovalError, SecretError
 from fumehood.gateway import client
-from fumehood.gateway.approvals import Approval, Desk
+from fumehood.gateway.approvals import Answer, Approval, Desk
 from fumehood.gateway.commands import HostCommands
 from fumehood.gateway.upstream import Unreachable, Upstream
 from fumehood.policy.services import Url
@@ -18,6 +18,24 @@ from fumehood.threads import call_back
 Approver = Callable[[Approval], bool | str | Awaitable[bool | str] | None]
 
 
+async def answer_of(
+    approver: Approver,
+    home: asyncio.AbstractEventLoop | None,
+    approval: Approval,
+    on_failure: Callable[[str], object],
+) -> Answer | None:
+    """Only a plain yes is a yes. "later" leaves the approval waiting."""
+    try:
+        answer = await call_back(approver, home, approval)
+    except Exception as error:  # noqa: BLE001 - fail closed, whatever the owner's code did
+        on_failure(f"the approver raised {type(error).__name__}, which counts as no")
+        answer = False
+    word = answer if isinstance(answer, str) else "yes" if answer is True else "no"
+    if word == "later":
+        return None
+    return "run" if word == "run" and approval.for_run else "yes" if word in ("yes", "run") else "no"
+
+
 async def consult(
     approver: Approver,
     home: asyncio.AbstractEventLoop | None,
@@ -25,19 +43,10 @@ async def consult(
     recorder: Recorder,
     approval: Approval,
 ) -> None:
-    """Only a plain yes is a yes. "later" leaves the approval waiting."""
-    try:
-        answer = await call_back(approver, home, approval)
-    except Exception as error:  # noqa: BLE001 - fail closed, whatever the owner's code did
-        recorder.note("failure", reason=f"the approver raised {type(error).__name__}, which counts as no")
-        answer = False
-    word = answer if isinstance(answer, str) else "yes" if answer is True else "no"
+    answer = await answer_of(approver, home, approval, lambda reason: recorder.note("failure", reason=reason))
     with contextlib.suppress(ApprovalError):  # it has lapsed meanwhile
-        if word != "later":
-            lasting = word == "run" and approval.for_run
-            desk.answer(
-                approval.id, "run" if lasting else "yes" if word in ("yes", "run") else "no", "approver"
-            )
+        if answer:
+            desk.answer(approval.id, answer, "approver")
 
 
 async def notify(

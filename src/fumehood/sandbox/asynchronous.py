@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 from fumehood.errors import FumehoodError, SandboxError, UsageError
 from fumehood.gateway.approvals import Approval
@@ -42,8 +42,15 @@ _open: set["AsyncSandbox"] = set()
 class AsyncSandbox(Bound):
     """One throwaway boundary. It starts on `async with`, or on `await start()`.
 
-    With no `workspace` it has an empty one, and leaves only its record.
+    With no `workspace` it has an empty one, and leaves only its record. With `server` it runs there.
     """
+
+    def __new__(cls, *_: Any, server: str | None = None, **__: Any) -> Self:
+        if server is None:
+            return super().__new__(cls)
+        from fumehood.sandbox.remote.sandbox import RemoteSandbox
+
+        return super().__new__(cast(type[Self], RemoteSandbox))
 
     def __init__(
         self,
@@ -51,9 +58,13 @@ class AsyncSandbox(Bound):
         workspace: StrPath | None = None,
         *,
         backend: Backend | None = None,
+        server: str | None = None,
+        token: str | None = None,
         **flags: Unpack[Options],
     ) -> None:
         super().__init__()
+        if token is not None:
+            raise UsageError("a token is for a server; add server=URL")
         self._settings = options.settings(policy, flags)
         self._session = Session(self._settings, None if workspace is None else os.fspath(workspace), backend)
         self._starting: asyncio.Task[None] | None = None

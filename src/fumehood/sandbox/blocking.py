@@ -129,9 +129,13 @@ class Sandbox(Facade[AsyncSandbox]):
         workspace: StrPath | None = None,
         *,
         backend: Backend | None = None,
+        server: str | None = None,
+        token: str | None = None,
         **flags: Unpack[Options],
     ) -> None:
-        super().__init__(AsyncSandbox(policy, workspace, backend=backend, **flags))
+        super().__init__(
+            AsyncSandbox(policy, workspace, backend=backend, server=server, token=token, **flags)
+        )
         self._start()
         self._adopt(self._core)
 

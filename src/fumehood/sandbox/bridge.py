@@ -108,7 +108,8 @@ def wrapping(
     """Like `blocking`, for a method whose result needs a facade too."""
 
     def call(self: Facade[_B], /, *args: _P.args, **kwargs: _P.kwargs) -> _W:
-        future = self._core._submit(method(self._core, *args, **kwargs))
+        # By name, because the core may be a stand-in for a server's.
+        future = self._core._submit(getattr(self._core, method.__name__)(*args, **kwargs))
         try:
             return wrap(future.result())
         finally:

@@ -80,6 +80,7 @@ class Session:
         self.revoked: dict[str, str | None] = {}
         self.home_loop: asyncio.AbstractEventLoop | None = None  # where the owner's coroutines run
         self.is_warm = False  # it waits in a pool, with its clock held
+        self.is_mirrored = False  # a client's project lies in the workspace
         self.run: LiveRun | None = None
         self.guests: list[Guest] = []
         self._settings = settings

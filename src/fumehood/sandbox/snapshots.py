@@ -267,7 +267,7 @@ class Snapshots:
             raise UsageError(f"{about.id} is of a whole filesystem; start from it, or roll back to it")
         place = self._place(stored.place if path is None else path)
         # Changes to a project are read from its copy, and a named workspace is kept; a mount would hide from both.
-        is_throwaway = not (session.workspace.project or session.workspace.persistent)
+        is_throwaway = not (session.workspace.project or session.workspace.persistent or session.is_mirrored)
         is_big = about.files > SMALL_FILES or about.size > SMALL_BYTES
         async with self._turn:
             session.start.held.enter_context(stored.hold())
