@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import time
@@ -9,7 +10,7 @@ import time
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.shell import CANARY, cli, events, ok, sh, soon, tree, write
+from support.shell import CANARY, FUMEHOOD, cli, events, ok, sh, soon, tree, write
 
 from fumehood import Policy, Sandbox, UsageError, WorkspaceError
 from fumehood.isolation.process.machine import ProcessBackend
@@ -250,6 +251,21 @@ while True:
     assert {len(os.listdir(state / f"snapshots/default/{each['id']}/workspace/d")) for each in listed} == {
         1100
     }
+
+
+def test_a_full_disk_stores_no_part_of_a_snapshot_or_template(project, state, tmp_path):
+    (tmp_path / "t.toml").write_text('[template]\nsetup = ["head -c 2M /dev/zero > ~/t"]')
+    fumehood, make = shlex.join(FUMEHOOD), "head -c 2M /dev/zero > ~/h"
+    script = f"""mkdir -p {state}; mount -t tmpfs -o mode=700 none {state}; {fumehood} exec true
+    for room in 1024 3072 4000000; do
+        mount --options-source disable -o remount,size=$(($(du -sk {state} | cut -f1) + room))k {state}
+        {fumehood} snapshot create sh -c {shlex.quote(make)} >&2 || true
+        {fumehood} template build --policy ../t.toml >&2 || true
+        echo $(find {state}/snapshots {state}/templates -path '*/home/?' -printf '%s ') .
+    done
+    ls {state}/live"""
+    said = sh(shlex.join(["unshare", "-rm" if os.geteuid() else "-m", "bash", "-ec", script])).splitlines()
+    assert said == [".", ".", f"{2 << 20} {2 << 20} ."]
 
 
 def test_the_command_line(project, state):

@@ -126,7 +126,9 @@ class Leftovers:
         ):
             done = subprocess.run(command, env={"PATH": os.defpath}, capture_output=True, check=False)  # type: ignore[arg-type]
         if done.returncode:
-            raise WorkspaceError(f"the run's files could not be copied: {one_line(os.fsdecode(done.stderr))}")
+            raise WorkspaceError(
+                f"the run's files could not be copied: {one_line(os.fsdecode(done.stderr).strip())}"
+            )
 
     def restore_layers(self, volumes: Iterable[Volume], *, commits: bool) -> list[str]:
         """Writes only make sense over the tree that they were made over. Returns the places of the others."""

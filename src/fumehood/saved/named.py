@@ -11,7 +11,6 @@ from fumehood.errors import RecordError, UsageError, WorkspaceError
 from fumehood.policy.units import Duration, Size
 from fumehood.record.home import discard_folder, write_whole
 from fumehood.record.locks import Lock
-from fumehood.record.store import Store
 from fumehood.record.tenants import check_name
 
 FORMAT = 1
@@ -71,16 +70,15 @@ class Named:
             )
         return lock
 
-    def open(self, store: Store, run: str) -> Lock:
+    def open(self, home: Path, run: str) -> Lock:
         """Makes it if there is none. Its private-data marks are then in `terms`."""
-        with Lock(store.home, shared=True):  # or it could be swept between being made and being locked
+        with Lock(home, shared=True):  # or it could be swept between being made and being locked
             if self.has_expired:
                 self.remove()
             self.files.mkdir(parents=True, exist_ok=True)
             lock = self.lock()
         try:
-            last = store.get(self.terms.writer)  # if it was killed, only its record knows what it read
-            self.note_use([event["source"] for event in store.events(last, "private")] if last else (), run)
+            self.note_use((), run)
         except BaseException:
             lock.release()
             raise

@@ -148,13 +148,14 @@ class Start:
         self._scratch, self._run, self._workspace = scratch, run, workspace
         self._trees: list[str] = []
         if self.named:
-            self.held.enter_context(self.named.open(self._store, run))
+            self.held.enter_context(self.named.open(self._store.home, run))
             self._is_writer = True
             self.named.set_terms(self._policy.workspace.named_size, self._policy.workspace.named_keep)
             self.private.update(self.named.terms.private)
         if self.source:
             self.held.enter_context(self.source.hold())
             self.private.update(self.source.about.private)
+            self.keep_marks(sorted(self.private))  # its files may be added to a named workspace
             self._plan_workspace(self.source)
         if self._left and workspace.survey and not workspace.is_direct:
             covered = tuple(f"{path}/" for path in workspace.covered)
