@@ -44,10 +44,7 @@ def test_git_works_as_outside(tmp_path, kind):
         )
         assert (result.exit_code, result.stderr) == (0, "")
         assert ok(box, "git log -1 --format='%an <%ae>'; git status --short") == "Test Owner <owner@a.test>\n"
-        assert [(each.path, each.kind) for each in box.changes().files] == [
-            ("src/deep/a", "deleted"),
-            ("src/moved/a", "added"),
-        ]
+        assert [(each.path, each.kind) for each in box.changes().files] == [("src/moved/a", "renamed")]
     assert tree(tmp_path) == before
 
 
