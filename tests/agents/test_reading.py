@@ -36,6 +36,8 @@ def planned(project, text, policy=None, **given):
         CLEAN.replace("- Type", "-Type").replace("- Click", "\u200b- Click"),
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.replace("- Open", "1.Open").replace("- Type", "-type").replace("- Click", "*Click")
+        + "*A note*\n-v\n```",
         CLEAN.replace("'qa'", "\u2018qa\u2019").replace('"D', "\u201cD").replace('t"', "t\u201d"),
         CLEAN.replace("- Type", "  - Type").replace("- Click", "\t\t* Click"),
         CLEAN.replace("- Type", "- The form:\n    1. Type").replace("- Click", "    2) Click"),
@@ -65,6 +67,9 @@ def test_a_helper_can_be_imported_twice_and_a_cycle_is_named(project):
         ("@import link.md", "outside the project"),
         ("@import app.txt", "not a Markdown file"),
         ("@import 0.md", "at most 1,000 imports"),
+        ("- Press Tab\n```\ncode\n- Press End", "``` is never closed"),
+        ("- Press Tab\n<!-- note\n- Press End\n", "<!-- note is never closed"),
+        ("- Press Tab\n@import", "not a Markdown file"),
         ("# Only a title", "has no steps"),
         ("---\nversion: 9\n---\n- Press Tab", "version"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
@@ -83,6 +88,8 @@ def test_a_bad_file_is_refused_with_its_cause(project, text, cause):
     [
         ("OPEN {{base}}/login.", "navigate", ("{{base}}/login",)),
         ("Open <https://a.test/a?b=c>", "navigate", ("https://a.test/a?b=c",)),
+        ("Open example.com", "navigate", ("example.com",)),
+        ("delete example.com/a", "request", ("delete", "example.com/a", "")),
         ("Click 'Don't save'", "click", ("Don't save",)),
         ('type two words into "Search"', "type", ("two words", "Search")),
         ("Select 'Peru' in 'Country'", "select", ("Peru", "Country")),
@@ -98,6 +105,8 @@ def test_a_bad_file_is_refused_with_its_cause(project, text, cause):
                 "Open the menu",
                 "Open settings",
                 "Delete everything",
+                "Delete example.com",
+                "Open 'report.pdf'",
                 "Press 'Sign in'",
                 "Click 'a' and then click 'b'",
                 "Type 'a' into 'x' and 'b' into 'y'",
@@ -116,6 +125,36 @@ def test_step_forms(text, kind, arguments):
 )
 def test_any_quoted_value_is_kept_as_it_is(value, case):
     assert forms.parse(f"{case('type')} \"{value}\" {case('into')} 'x'")[:2] == ("type", (value, "x"))
+
+
+def test_a_nested_item_keeps_the_heading_that_gives_it_its_meaning(project):
+    text = "- Verify that none of these shows:\n  - Oops\n  - Verify 'a' is visible\n- Later:\n  - Sign out"
+    assert read(project, text).steps == [
+        "Verify that none of these shows: Oops",
+        "Verify 'a' is visible",
+        "Sign out",
+    ]
+
+
+def test_a_variable_that_holds_no_address_is_not_requested(project):
+    steps = planned(project, "- Delete {{a}}\n- Delete {{b}}", variables={"a": "Milk", "b": "/milk"}).steps
+    assert [each.kind for each in steps] == ["model", "request"]
+
+
+@pytest.mark.parametrize(
+    ("page", "shown", "not_shown"),
+    [
+        ("Invalid code", "invalid", "valid"),
+        ("10 groups", "10 group", "0 groups"),
+        ("Total: 50.00", "Total: 50", "Total: 5"),
+        ("[home](e1)[about](e2) checkSaved", "about", "out"),
+        ("checkSaved", "saved", "aved"),
+        ("Terms | Privacy", "Terms | Privacy", "Terms | Help"),
+        ("\u4fdd\u5b58\u3057\u307e\u3057\u305f", "\u5b58\u3057", "\u524a\u9664"),
+    ],
+)
+def test_a_text_is_not_found_inside_another_word_or_number(page, shown, not_shown):
+    assert sight.shows(page, shown) and not sight.shows(page, not_shown)
 
 
 def test_no_text_makes_a_pattern_take_for_ever():

@@ -190,3 +190,57 @@ def test_stopping_the_sandbox_ends_a_model_call(model, run):
 def test_local_only_forbids_a_browser_outside():
     with pytest.raises(UsageError, match="local-only"):
         fumehood.run("Press Tab", local_only=True, cdp_endpoint="ws://b.test/")
+
+
+@pytest.mark.parametrize("proof", ["", "Shop"])
+def test_a_replay_whose_outcome_changed_does_not_pass_unproved(app, model, run, proof):
+    model.says(
+        lambda asked: {"action": "click", "ref": asked.ref("Buy")},
+        DONE | {"proof": proof},
+        {"action": "fail", "text": "Declined."},
+    )
+    app.routes["/"] = "<h1>Shop</h1><form method=post action=/buy><button>Buy</button></form>"
+    outcomes = []
+    for said in ("Order 12 placed", "Order 13 placed", "Payment declined"):
+        app.routes["/buy"] = f"<h1>Shop</h1><p>About<p>Contact<p>Imprint<p>{said}"
+        outcomes.append(run("Buy one"))
+    assert [(each.status, each.model_calls) for each in outcomes] == [
+        ("passed", 2),
+        ("passed", 0),
+        ("failed", 1),
+    ]
+
+
+def test_a_repair_does_not_redo_what_was_just_replayed(app, model, run):
+    def buy(asked):
+        return {"action": "click", "ref": asked.ref("Buy")}
+
+    model.says(buy, DONE | {"proof": "Thanks"}, buy, {"action": "fail", "text": "No thanks."})
+    for then, status in (("said.textContent = 'Thanks'", "passed"), ("", "failed")):
+        app.routes["/"] = (
+            f"<button onclick=\"fetch('/buy', {{method: 'POST'}}); {then}\">Buy</button><p id=said>"
+        )
+        assert run("Buy one").status == status
+    assert len(app.posts()) == 2
+
+
+def test_an_objectives_verify_line_is_checked_whatever_the_model_says(model, run):
+    model.says(DONE | {"ref": None, "key": None})
+    assert run("Look around\nVerify 'Shop' is visible").passed
+    result = run("Look around\nVerify 'Welcome' is visible")
+    assert (result.status, result.verdict_by, len(result.steps)) == ("failed", "check", 2)
+
+
+def test_a_broken_address_from_the_model_is_a_failed_action(model, run):
+    model.says({"action": "goto", "text": "//[x"}, DONE)
+    assert [each.status for each in run("Look around").steps] == ["failed", "passed"]
+
+
+def test_a_server_that_is_no_ollama_is_an_error(model, run):
+    model.site.routes["/api/tags"] = '{"models": [{}]}'
+    assert "no Ollama answers" in run("Look around").summary
+
+
+def test_artifacts_that_cannot_be_written_are_an_error_that_tells_the_status(run):
+    with pytest.raises(UsageError, match=r"passed; but .* cannot be written"):
+        run("GET /", artifacts="app.txt")

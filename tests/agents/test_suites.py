@@ -70,6 +70,37 @@ def test_each_check_can_fail(app):
         assert (result.status, result.not_run) == ("failed", ["Press Tab"]) and cause in result.summary
 
 
+def test_no_check_passes_on_an_empty_text_or_a_part_of_what_was_asked(app):
+    title = "Long " * 30
+    app.routes["/"] = f"<title>{title}end</title><button>Unsubscribe</button>"
+    steps = {
+        f"the title is '{title}end'\n- Verify the title contains 'end'": "passed",
+        f"the title is '{title}other'": "failed",
+        "the 'Subscribe' button is visible": "failed",
+        "the URL contains '{{empty}}'": "error",
+        "the title contains '{{empty}}'": "error",
+        "the '{{empty}}' button is visible": "error",
+    }
+    suite = run_tests(app, {at: f"- Verify {step}" for at, step in enumerate(steps)}, variables={"empty": ""})
+    assert [each.status for each in suite.results] == list(steps.values())
+
+
+def test_a_stored_object_is_sent_on_with_its_numbers(app):
+    app.routes["/"] = '{"order": {"ids": [1, 2.5]}}'
+    assert run_tests(
+        app, {"a": "- GET /\n- Expect status 200, store $.order as 'o'\n- POST / with body {{o}}"}
+    ).passed
+    assert json.loads(app.posts()[0].body) == {"ids": [1, 2.5]}
+
+
+@pytest.mark.parametrize("option", ["junit", "result_path"])
+def test_a_report_is_not_written_through_the_projects_link(app, project, tmp_path, option):
+    (project / "out").symlink_to(write(tmp_path, {"canary": "whole"}) / "canary")
+    with pytest.raises(fumehood.UsageError, match="1 passed; but out cannot be written: it is a link"):
+        run_tests(app, {"a": "- GET /"}, **{option: "out"})
+    assert (tmp_path / "canary").read_text() == "whole"
+
+
 def test_tests_of_one_pool_share_no_state(app, net, project):
     """The second would see the first's cookie, or be held back by its private data."""
     after = f"- Open /home\n- Verify 'Log in' is visible\n- Click 'Partner'\n- Verify the URL contains 'b.test'\n{SIGN_IN}"

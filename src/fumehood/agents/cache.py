@@ -15,7 +15,7 @@ from fumehood.agents.sight import Target
 from fumehood.record.home import state_home, write_whole
 from fumehood.record.masker import Masker
 
-_FORMAT = 1
+_FORMAT = 2
 _LARGEST, _MOST_FILES, _MOST_SIGNS = 4 << 20, 5000, 3
 # What such a step means depends on the day, so it is never replayed.
 _FLEETING = re.compile(r"(?i)\b(today|tomorrow|yesterday|next (week|month|year)|random|unique)")
@@ -47,6 +47,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
     page: str  # that page's fingerprint
     signs: list[str]  # texts that showed that it had worked
     summary: str
+    news: str = ""  # a digest of all the text that it brought up, where no proof singles some out
 
 
 class _File(msgspec.Struct):
@@ -78,7 +79,22 @@ def signs_of(before: str, after: str, proof: str) -> list[str]:
     return [proof] * bool(sight.folded(proof) and sight.shows(after, proof)) + new[:_MOST_SIGNS]
 
 
-def check_end(entry: Entry, task: str, url: str, content: str) -> None:
+def _news(before: str, after: str) -> str:
+    """Blind to numbers, so that the next order is like the last."""
+    lines = set(sight.readable(after)) - set(sight.readable(before))
+    return sight.fingerprint("\n".join(sorted({re.sub(r"\b(?=\w*\d)\w+", "0", each) for each in lines})))
+
+
+def entry_of(moves: list[Move], url: str, before: str, after: str, proof: str, summary: str) -> Entry:
+    """A proof that was on the page beforehand says nothing of what the moves did."""
+    is_proved = sight.shows(after, proof) and not sight.shows(before, proof)
+    news = _news(before, after) if moves and not is_proved else ""
+    return Entry(
+        moves, place_of(url), sight.fingerprint(after), signs_of(before, after, proof), summary, news
+    )
+
+
+def check_end(entry: Entry, task: str, url: str, before: str, content: str) -> None:
     """A judgement holds only for the very page that it was made on, unless it is just that something shows."""
     if place_of(url) != entry.place:
         raise Failed("the step ended at another address than last time")
@@ -89,6 +105,8 @@ def check_end(entry: Entry, task: str, url: str, content: str) -> None:
         raise Failed("the page is not as it was when the model judged it")
     if missing := [each for each in entry.signs if not sight.shows(content, each)]:
         raise Failed(f"the page no longer shows {missing[0]!r}")
+    if entry.news and entry.news != _news(before, content):
+        raise Failed("the step brought up other text than last time")
 
 
 def label_of(value: str, task: str, content: str) -> tuple[str, str] | None:

@@ -121,7 +121,10 @@ async def _ask_ollama(url: Url, path: str, body: object = None) -> dict[str, Any
 async def _installed(url: Url) -> dict[str, dict[str, Any]] | None:
     """None if no Ollama answers."""
     listed = await _ask_ollama(url, "tags")
-    return {each["name"]: each for each in listed.get("models") or ()} if listed else None
+    try:
+        return {str(each["name"]): each for each in listed.get("models") or ()} if listed else None
+    except (KeyError, TypeError):  # something else has that port
+        return None
 
 
 async def _from_ollama(url: Url, model: str, listed: dict[str, Any], *, named: bool) -> Choice | None:

@@ -161,7 +161,7 @@ class Documents:
                 links = {urldefrag(each.href).url: each.name for each in await page.controls() if each.href}
             finally:
                 await page.close()
-        return Document(seen.url, seen.title, sight.without_refs(seen.content), "browser", links)
+        return Document(seen.url, one_line(seen.title), sight.without_refs(seen.content), "browser", links)
 
 
 def _check_status(url: str, status: int) -> None:

@@ -5,7 +5,7 @@ import contextlib
 import json
 import re
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urljoin
 
 from fumehood.agents import origins
@@ -50,6 +50,12 @@ def _json_body(template: str, value: Callable[[str], str], secrets: Collection[s
     raise UsageError('the body is not valid JSON; write one such as {"name": "Ada"}')
 
 
+def _at(found: Any, path: str) -> Any:
+    for key, index in re.findall(r"\.([^.\[]+)|\[(\d+)\]", path):
+        found = found[int(index or key) if isinstance(found, list) else key]
+    return found
+
+
 class Driver:
     """It runs on the sandbox's own loop."""
 
@@ -83,7 +89,12 @@ class Driver:
         base = self._page._tab.frames.main.url if self._page and from_here else self._start
         if address.startswith("/") and not base:
             raise UsageError(f"{one_line(address)} has no site to start from; give --url, or a whole address")
-        return urljoin(base, address) if base and address.startswith("/") else origins.with_scheme(address)
+        try:
+            return (
+                urljoin(base, address) if base and address.startswith("/") else origins.with_scheme(address)
+            )
+        except ValueError:
+            raise UsageError(f"{one_line(address)} is not a web address; check it") from None
 
     async def goto(self, url: str) -> None:
         try:
@@ -178,9 +189,8 @@ class Driver:
         """By a path such as $.items[0].id."""
         assert self.reply is not None
         try:
-            found = loads(self.reply.text)
-            for key, index in re.findall(r"\.([^.\[]+)|\[(\d+)\]", path):
-                found = found[int(index or key) if isinstance(found, list) else key]
+            if isinstance(found := _at(loads(self.reply.text), path), dict | list):
+                found = _at(json.loads(self.reply.text), path)  # within these, a number must stay one
         except (ValueError, LookupError, TypeError, RecursionError):
             raise Failed(f"the reply is not JSON with {one_line(path)} in it") from None
         return self.box.job.masker.value(found)

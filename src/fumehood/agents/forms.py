@@ -1,8 +1,10 @@
-"""The steps that need no model. A step is read before its variables are filled, so no value can change its form."""
+"""The steps that need no model. A step is read before its variables are filled, so no value can add to it."""
 
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
+from fumehood.agents.origins import FILE
 from fumehood.browser.keys import Key
 from fumehood.errors import UsageError
 
@@ -96,7 +98,16 @@ def _is_key(text: str) -> bool:
         return False
 
 
-def parse(text: str) -> Form:
+def _leads_somewhere(method: str, address: str) -> bool:
+    """Not in "Open report.pdf" or "Delete ada.smith", which are about something on the page."""
+    is_name = bool(re.fullmatch(r"[\w.-]+", address))
+    if is_name and (FILE.fullmatch(address) or not (method.isupper() or method.lower() == "get")):
+        return False
+    return not address or bool(_ADDRESS.match(address))
+
+
+def parse(text: str, fill: Callable[[str], str] = str) -> Form:
+    """`fill` only tells an address in a variable from a word, as in "Delete {{item}}"."""
     if len(text) > LONGEST_STEP:
         raise UsageError(f"a step has over {LONGEST_STEP:,} characters; split it")
     for kind, pattern in _PATTERNS:
@@ -106,11 +117,11 @@ def parse(text: str) -> Form:
         if kind in ("navigate", "request"):
             at = kind == "request"
             found[at] = _address(found[at])
+            if not _leads_somewhere(found[0] if at else "GET", fill(found[at])):
+                continue
         form = (
             Form("count", tuple(found[::-1]), text) if kind == "counted" else Form(kind, tuple(found), text)
         )
-        if kind in ("navigate", "request") and not _ADDRESS.match(form.address):
-            continue
         if kind != "press" or _is_key(found[0]):
             return form
     return Form("model", (), text)

@@ -167,6 +167,8 @@ class Mind(Bound):
         kind = StructuredDict(self.masker.value(steer or whole), name="answer")
 
         def fitting(answer: Any) -> Any:
+            if misfit(whole, answer):  # many models write null for what they should leave out
+                answer = {name: value for name, value in answer.items() if value is not None}
             if problem := misfit(whole, answer):
                 raise ModelRetry(problem)
             return answer

@@ -15,7 +15,7 @@ _LOCAL = r"(?:localhost|127\.0\.0\.1):\d+"
 # A name with no scheme counts only where it is opened: elsewhere it may be a file's, or part of an address.
 _OPENED = r"(?:open|visit|(?:go|navigate|browse) to)\s+((?:[a-z0-9-]+\.)+[a-z]{2,}(?::\d+)?(?![\w@-]|\.\w)"
 _NAMED = re.compile(rf"(?i)\b(https?://{_REST}+|(?<![\w./@-]){_LOCAL}{_REST}*)|\b{_OPENED}(?:/{_REST}*)?)")
-_FILE = re.compile(r"(?i)[^/]*\.(md|py|sh|rs|js|zip|mov|pdf|txt|csv|json|html?|png|jpe?g|docx?|xlsx?)")
+FILE = re.compile(r"(?i)[^/]*\.(md|py|sh|rs|js|zip|mov|pdf|txt|csv|json|html?|png|jpe?g|docx?|xlsx?)")
 
 
 def with_scheme(address: str) -> str:
@@ -25,7 +25,7 @@ def with_scheme(address: str) -> str:
 
 
 def addresses_in(text: str) -> list[str]:
-    found = (whole or opened for whole, opened in _NAMED.findall(text) if not _FILE.fullmatch(opened))
+    found = (whole or opened for whole, opened in _NAMED.findall(text) if not FILE.fullmatch(opened))
     return [with_scheme(_trimmed(each)) for each in found]
 
 

@@ -72,7 +72,7 @@ class Pilot:
         if not driver.has_page and (named := origins.addresses_in(written)):
             await driver.goto(await driver.address(named[0]))
         before = await driver.content()
-        if known and (change := await self._replay(known)) is None:
+        if known and (change := await self._replay(known, before)) is None:
             unchanged = sight.fingerprint(await driver.content()) == known.page
             return known, known.summary if unchanged else f"Replayed {count(len(known.moves), 'action')}."
         if known:
@@ -82,23 +82,24 @@ class Pilot:
                 raise Failed(f"{change}, and nothing can repair the step: {error}") from None
         self.by = "model"
         summary, proof = await self._steer()
-        after, place = await driver.content(), cache.place_of((await driver.page()).url)
-        return Entry(
-            self._moves, place, sight.fingerprint(after), cache.signs_of(before, after, proof), summary
-        ), summary
+        after, url = await driver.content(), (await driver.page()).url
+        return cache.entry_of(self._moves, url, before, after, proof, summary), summary
 
-    async def _replay(self, known: Entry) -> str | None:
+    async def _replay(self, known: Entry, before: str) -> str | None:
         """Says what has changed, if anything has. An action that fails is a failure, and is not repaired."""
 
         async def ended_well() -> None:
             content = await self._driver.content()
-            cache.check_end(known, self.task, (await self._driver.page()).url, content)
+            cache.check_end(known, self.task, (await self._driver.page()).url, before, content)
 
         for move in known.moves:
             try:
                 ref, text = await sight.eventually(functools.partial(self._recognise, move))
             except Failed as change:
                 return str(change)
+            self._count(
+                self._attempt(move, await self._driver.content())
+            )  # so that a repair does not redo it
             if problem := await self._make(move, ref, text):
                 raise Failed(problem)
         try:
@@ -183,20 +184,26 @@ class Pilot:
         move = Move(
             action, target, text, str(answer.get("key", "")) * (action == "store"), sight.fingerprint(content)
         )
-        attempt = (action, target, text, move.key, move.page, self._part)
+        attempt = self._attempt(move, content)
         most = _MOST_REPEATS.get(action, 1 if attempt == self._latest else 2)
         if self._tried[attempt] >= (1 if text == "Enter" and attempt == self._latest else most):
             return self._waste(
                 f"{action} {target or ''}: not repeated, as you did that here already. Do the next thing"
             )
-        self._tried[attempt] += 1
-        self._latest = attempt
+        self._count(attempt)
         if action in ("more", "find"):
             return await self._look(action, text)
         move.label = cache.label_of(text, self.task, content) if action == "store" else None
         if await self._make(move, control.ref if control else None, text):
             await self._driver.leave_refusal()
         return None
+
+    def _attempt(self, move: Move, content: str) -> tuple[object, ...]:
+        return move.action, move.target, move.text, move.key, sight.fingerprint(content), self._part
+
+    def _count(self, attempt: tuple[object, ...]) -> None:
+        self._tried[attempt] += 1
+        self._latest = attempt
 
     def _waste(self, line: str) -> None:
         self._in_vain += 1

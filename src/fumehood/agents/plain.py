@@ -13,8 +13,6 @@ from fumehood.agents.variables import as_text
 from fumehood.errors import UsageError
 from fumehood.text import count, one_line
 
-_LONGEST_TITLE = 100  # as observations cut it
-
 
 async def run(driver: Driver, step: Form) -> str:
     if step.kind == "navigate":
@@ -78,7 +76,14 @@ def _stored(driver: Driver, name: str, wanted: str) -> str:
     return ""
 
 
+def _check_given(wanted: str) -> None:
+    """Every page holds the empty text, so the check could not fail."""
+    if not wanted:
+        raise UsageError("the text to look for is empty; check its variable")
+
+
 async def _url(driver: Driver, wanted: str) -> str:
+    _check_given(wanted.strip())
     if wanted not in (url := (await driver.page()).url) and wanted not in unquote(url):
         raise Failed(f"the URL is {one_line(url)}")
     return ""
@@ -86,28 +91,30 @@ async def _url(driver: Driver, wanted: str) -> str:
 
 async def _title(driver: Driver, how: str, wanted: str) -> str:
     title = sight.straight((await (await driver.page()).observe()).title)
-    wanted = one_line(sight.straight(wanted), _LONGEST_TITLE)
-    if not (title == wanted if how.lower() == "is" else wanted in title):
-        raise Failed(f"the title is {title!r}")
+    wanted, is_whole = one_line(sight.straight(wanted), len(wanted)), how.lower() == "is"
+    if not is_whole:
+        _check_given(wanted)
+    if not (title == wanted if is_whole else wanted in title):
+        raise Failed(f"the title is {one_line(title)!r}")
     return ""
 
 
 async def _text(driver: Driver, wanted: str) -> str:
-    if not sight.folded(wanted):
-        raise UsageError("the text to look for is empty; check its variable")
+    _check_given(sight.folded(wanted))
     if not sight.shows(await driver.content(), wanted):
         raise Failed(f"the page at {one_line((await driver.page()).url)} does not show it")
     return ""
 
 
 async def _role(driver: Driver, name: str, role: str) -> str:
+    _check_given(sight.folded(name))
     if (role := role.lower()) == "heading":
         names = [line for line in sight.readable(await driver.content()) if re.match("(- )?#+ ", line)]
     elif role == "image":
         names = re.findall(r"!\[([^]]*)\]", await driver.content())
     else:
         names = [each.name for each in await (await driver.page()).controls() if each.role in ROLES[role]]
-    if not any(sight.folded(name) in sight.folded(each) for each in names):
+    if not any(sight.holds(each, name) for each in names):
         raise Failed(f"the page shows {count(len(names), role)}, and none is called so")
     return ""
 

@@ -1,5 +1,6 @@
 """Turns an objective or a test into its steps and the policy that they run under. Nothing starts here."""
 
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -66,7 +67,7 @@ def _in_variables(variables: Mapping[str, Variable], *, owners: bool) -> list[st
 
 
 def _parsed(texts: Sequence[str], values: Values) -> list[Form]:
-    steps, storable = [forms.parse(text) for text in texts], list[str]()
+    steps, storable = [forms.parse(text, values.fill) for text in texts], list[str]()
     for number, step in enumerate(steps):
         storable += step.stores
         values.check_known(step.text, storable)
@@ -151,14 +152,23 @@ def of_test(path: Path, given: Given) -> Plan:
     return _plan(read_test(path, project), path, project, given)
 
 
+def _steps_of(objective: str) -> list[Form]:
+    """The model gets its lines together, but never a `Verify` line that can be checked."""
+    lines, steps = [forms.parse(line) for line in objective.splitlines() if line.strip()], []
+    for _, group in itertools.groupby(lines, lambda line: line.kind in forms.CHECKS):
+        part = list(group)
+        is_plain = all(each.kind != "model" for each in part)
+        steps += part if is_plain else [forms.parse("\n".join(each.text for each in part).strip())]
+    return steps
+
+
 def of_objective(objective: str, given: Given) -> Plan:
     if not isinstance(objective, str) or not objective.strip():
         raise UsageError(
             "give an objective, such as \"Open https://example.com and store its heading as 'h1'\""
         )
     project = Path(os.path.abspath(given.workspace or "."))
-    lines = [forms.parse(line) for line in objective.splitlines() if line.strip()]
-    steps = lines if all(each.kind != "model" for each in lines) else [forms.parse(objective.strip())]
+    steps = _steps_of(objective)
     said = _addresses(steps, Values({}, given.policy))
     test = TestFile(" ".join(objective.split()), [each.text for each in steps], None, [])
     return _plan(test, project, project, given, said)
@@ -175,7 +185,9 @@ def trust_path(written: str) -> dict[str, list[str]]:
             if path == top:
                 raise
             continue  # it stays untrusted, and says what is wrong when it is run
-        named = origins.origins_of(_addresses([forms.parse(each) for each in test.steps], values))
+        named = origins.origins_of(
+            _addresses([forms.parse(each, values.fill) for each in test.steps], values)
+        )
         providers = origins.origins_of(origins.with_scheme(values.fill(each)) for each in test.sign_in)
         found[path] = _claims(named, providers, test.auth)
     if top.is_dir() and (listed := _in_variables(gather(top, Policy()), owners=False)):

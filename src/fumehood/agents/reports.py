@@ -1,8 +1,11 @@
 """Result.md, JUnit and a folder of artifacts. What a page said stays text in each."""
 
+import contextlib
+import errno
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -96,12 +99,26 @@ def keep_artifacts(result: RunResult, folder: Path) -> None:
 
 
 def _write_named(path: StrPath, data: bytes) -> None:
+    """The owner chose the name, but the project may have put a link there. /dev/stdout is none of its."""
+    if os.path.islink(path) and not os.path.abspath(path).startswith(("/dev/", "/proc/")):
+        raise OSError(errno.ELOOP, "it is a link", os.fspath(path))
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_bytes(data)
 
 
 def _joined(results: list[RunResult]) -> bytes:
     return "\n---\n\n".join(map(markdown, results)).encode()
+
+
+@contextlib.contextmanager
+def _writing(outcome: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        remedy = "name a place that can be written, with --result-path, --junit or --artifacts"
+        raise UsageError(
+            f"{outcome}; but {error.filename} cannot be written: {error.strerror}; {remedy}"
+        ) from None
 
 
 def write(
@@ -111,7 +128,7 @@ def write(
     folders: dict[Path, list[RunResult]] = {}
     for result in () if result_path else suite.results:
         folders.setdefault(Path(result.test).parent, []).append(result)
-    try:
+    with _writing(suite.summary):
         if junit:
             _write_named(junit, junit_xml(suite))
         for result in suite.results if artifacts else ():
@@ -123,8 +140,8 @@ def write(
                 folder / "Result.md", _joined(results)
             )  # which replaces a link, and does not follow it
             (folder / "Result.md").chmod(0o644)
-    except OSError as error:
-        remedy = "name a place that can be written, with --result-path, --junit or --artifacts"
-        raise UsageError(
-            f"{suite.summary}; but {error.filename} cannot be written: {error.strerror}; {remedy}"
-        ) from None
+
+
+def write_one(result: RunResult, artifacts: StrPath) -> None:
+    with _writing(f"the run's status is {result.status}"):
+        keep_artifacts(result, Path(artifacts))

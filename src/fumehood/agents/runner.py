@@ -128,7 +128,7 @@ class Runner(Bound):
     @property
     def _is_test(self) -> bool:
         """Otherwise it is one objective, and each of its actions is a step."""
-        return bool(self._plan.test) or self._plan.steps[0].kind != "model"
+        return bool(self._plan.test) or [step.kind for step in self._plan.steps] != ["model"]
 
     async def _fly(self, pilot: Pilot, step: Form) -> str:
         kept = None if cache.is_fleeting(pilot.task) else self._cache

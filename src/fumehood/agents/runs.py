@@ -104,7 +104,7 @@ async def run(objective: str, policy: Policy | None = None, **options: Unpack[Ru
     chosen = await offload(plan.of_objective, objective, given)
     result = await carry_out(chosen, manner, boxes.alone(chosen, flags))
     if artifacts:
-        await offload(reports.keep_artifacts, result, Path(artifacts))
+        await offload(reports.write_one, result, artifacts)
     return result
 
 

@@ -19,6 +19,7 @@ PATIENCE = 5.0  # seconds
 _REF = r"\]\((?:f\d+)?e\d+"
 _STATE = re.compile(rf'{_REF}(?:(?:"[^"\n]*"|[^")\n])*+|[^)\n]*+)\)|\[[^\n[]*\]\((?:end of )?frame\)')
 _SIGNS = re.compile(r"!(?=\[)|~~|[][\\^]")
+_JOINT = re.compile("(?<=[a-z])(?=[A-Z])")  # where only a style keeps two words apart
 _STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _PRESSED = ("button", "link", "checkbox", "radio", "switch", "tab", "option", "treeitem", "clickable", "icon")
 _NO_TEXT = (*_PRESSED, "select", "file", "canvas", "draggable", "scrollable", "menuitem")
@@ -41,7 +42,8 @@ def folded(text: str) -> str:
 
 def readable(content: str) -> list[str]:
     """An observation's lines without refs, or any field's state or value."""
-    lines = (_SIGNS.sub("", _STATE.sub("", line)).replace(" | ", " ") for line in content.splitlines())
+    apart = content.replace(")[", ") [")  # two controls side by side are two words
+    lines = (_SIGNS.sub("", _STATE.sub("", line)).replace(" | ", " ") for line in apart.splitlines())
     return [straight(line) for line in lines if line.strip()]
 
 
@@ -50,8 +52,16 @@ def without_refs(content: str) -> str:
     return re.sub(_REF + r"(\)| )", lambda match: "]" if match[1] == ")" else "](", content)
 
 
+def holds(whole: str, part: str) -> bool:
+    """In any letter case. But "Invalid" does not hold "valid", nor "10 left" "0 left"."""
+    wanted = folded(part)
+    start = r"(?<!\d)" if wanted[:1].isdigit() else "(?<![a-z])" * ("a" <= wanted[:1] <= "z")
+    pattern = re.compile(start + re.escape(wanted) + r"(?!\d)" * wanted[-1:].isdigit())
+    return bool(pattern.search(folded(whole)) or pattern.search(folded(_JOINT.sub(" ", whole))))
+
+
 def shows(content: str, text: str) -> bool:
-    return folded(text) in " ".join(readable(content)).casefold()
+    return holds(" ".join(readable(content)), text.replace(" | ", " "))
 
 
 def fingerprint(content: str) -> str:

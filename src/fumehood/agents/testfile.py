@@ -1,5 +1,6 @@
 """Finds and reads `*_test.md` files."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -9,14 +10,17 @@ from typing import NamedTuple
 import yaml
 from markdown_it import MarkdownIt
 
+from fumehood.agents import forms
 from fumehood.agents.files import read_text
 from fumehood.errors import UsageError
 from fumehood.text import one_line
 
 _MOST_STEPS, _MOST_IMPORTS, _DEEPEST = 2000, 1000, 30
 _FRONT = re.compile(r"\A\s*---[ \t]*\n(.*?\n)??(?:---|\.\.\.)[ \t]*(?:\n|\Z)", re.DOTALL)
-_ITEM = re.compile(r"(\s*)(?:[-*+\u2022\u2013]|\d{1,9}[.)])(?:\s+|(?<=-)(?=[A-Z]))(?:\[[ xX]\]\s+)?(\S.*)")
-_IMPORT = re.compile(r"(?i)@import\s+(\S.*)")
+_ITEM = re.compile(r"(\s*)(?:[-*+\u2022\u2013]|\d{1,9}[.)])(\s+|(?<!\*)(?=[A-Z]))?(?:\[[ xX]\]\s+)?(\S.*)")
+_IMPORT = re.compile(r"(?i)@import\b:?\s*(.*)")
+# What is nested in such an item means nothing without it.
+_GOVERNING = re.compile(r"(?i)[*_]*(verify|check|ensure|confirm|assert|expect|make sure|fill|enter)\b")
 _RULE = re.compile(r"[-*_\s]+")
 _COMMENT = re.compile(r"<!--.*?-->")
 _QUOTES = "'\"`<>\u2018\u2019\u201c\u201d"
@@ -48,40 +52,71 @@ def _is_foreign(folder: str) -> bool:
     return folder.startswith(".") or folder in ("node_modules", "site-packages")
 
 
-def _prose(text: str) -> list[str]:
+def _prose(text: str, name: str) -> list[str]:
     """The lines, with code fences and comments blanked."""
     lines = text.split("\n")
-    for token in _markdown.parse(text):
+    for token in _markdown.parse(f"{text}\n\nend"):  # only a block that is left open takes in that word
         is_comment = token.type == "html_block" and token.content.lstrip().startswith("<!--")
         if token.map and (token.type == "fence" or is_comment):
-            lines[token.map[0] : token.map[1]] = [""] * (token.map[1] - token.map[0])
+            if token.map[1] > len(lines) + 1 and any(map(_item, lines[token.map[0] :])):
+                opening = one_line(lines[token.map[0]].strip(), 40)
+                raise UsageError(
+                    f"{name}: {opening} is never closed, and would hide the steps after it; close it"
+                )
+            lines[token.map[0] : token.map[1]] = [""] * len(lines[token.map[0] : token.map[1]])
     return [_COMMENT.sub("", line).rstrip() if "-->" in line else line.rstrip() for line in lines]
 
 
-def _items(lines: list[str]) -> list[str]:
-    """An item that only names the items nested in it, as in "Sign in:", is no step."""
+def _item(line: str) -> tuple[int, str] | None:
+    """Its depth and its text. With no space after its mark, it must read as a step."""
+    if not (item := _ITEM.fullmatch(line)) or _RULE.fullmatch(line):
+        return None
+    is_step = item[2] is not None or forms.parse(item[3][: forms.LONGEST_STEP]).kind != "model"
+    return (len(item[1].expandtabs(4)), item[3]) if is_step else None
+
+
+def _under(headings: list[tuple[int, str]], text: str) -> str:
+    """Such as "Oops" under "Verify that none of these shows:"."""
+    if _IMPORT.fullmatch(text) or _GOVERNING.match(text) or forms.parse(text).kind != "model":
+        return text
+    return " ".join(
+        [*itertools.dropwhile(lambda each: not _GOVERNING.match(each), (h for _, h in headings)), text]
+    )
+
+
+def _items(lines: list[str]) -> list[tuple[int, str]]:
     items: list[tuple[int, str]] = []
     is_open = False
     for line in lines:
-        if (item := _ITEM.fullmatch(line)) and not _RULE.fullmatch(line):
-            depth = len(item[1].expandtabs(4))
-            if items and items[-1][1].rstrip("*_").endswith(":") and depth > items[-1][0]:
-                items.pop()
-            items.append((depth, item[2]))
+        if item := _item(line):
+            items.append(item)
             is_open = True
         elif _IMPORT.fullmatch(line.strip()):
             items.append((0, line.strip()))
             is_open = False
         elif is_open := is_open and line[:1].isspace():
             items[-1] = items[-1][0], f"{items[-1][1]} {line.strip()}"
-    return [text for _, text in items]
+    return items
 
 
-def _split(text: str) -> tuple[str, list[str]]:
+def _steps(lines: list[str]) -> Iterator[str]:
+    """An item that only names the items nested in it, as in "Sign in:", is no step."""
+    headings: list[tuple[int, str]] = []
+    for (depth, text), (next_depth, _) in itertools.pairwise([*_items(lines), (0, "")]):
+        headings = [each for each in headings[-_DEEPEST:] if each[0] < depth]
+        if next_depth > depth and text.rstrip("*_").endswith(":"):
+            headings.append((depth, text))
+        else:
+            yield _under(headings, text) if headings else text
+
+
+def _split(text: str, path: Path) -> tuple[str, list[str]]:
     front = _FRONT.match(text := text.translate(_PASTED))
     if front and not re.search(r"(?m)^[\w-]+:", front[0]):  # two rules, with steps between them
         front = None
-    return (front[1] if front else ""), _prose(text[front.end() :] if front else text)
+    return (front[1] if front else ""), _prose(
+        text[front.end() if front else 0 :], one_line(os.path.relpath(path))
+    )
 
 
 class _Splicer:
@@ -90,7 +125,7 @@ class _Splicer:
         self._imports = 0
 
     def steps(self, lines: list[str], chain: list[Path]) -> Iterator[str]:
-        for item in _items(lines):
+        for item in _steps(lines):
             if named := _IMPORT.fullmatch(item):
                 yield from self._imported(named[1].strip(_QUOTES).replace("\\", "/"), chain)
             else:
@@ -108,7 +143,7 @@ class _Splicer:
             raise UsageError(f"{here}: a test has at most {_MOST_IMPORTS:,} imports, {_DEEPEST} deep")
         if path.suffix.lower() not in (".md", ".markdown"):
             raise UsageError(f"{here} imports {one_line(written)}, which is not a Markdown file")
-        yield from self.steps(_split(read_text(path, within=self._project))[1], [*chain, path])
+        yield from self.steps(_split(read_text(path, within=self._project), path)[1], [*chain, path])
 
 
 def _settings(front: str, name: str) -> tuple[str | None, list[str]]:
@@ -132,7 +167,7 @@ def _settings(front: str, name: str) -> tuple[str | None, list[str]]:
 
 def read_test(path: Path, project: Path) -> TestFile:
     name = one_line(os.path.relpath(path))
-    front, lines = _split(read_text(path, within=project if path.is_relative_to(project) else None))
+    front, lines = _split(read_text(path, within=project if path.is_relative_to(project) else None), path)
     steps = []
     for step in _Splicer(project).steps(lines, [Path(os.path.realpath(path))]):
         steps.append(step)
