@@ -6,6 +6,7 @@ if TYPE_CHECKING:
     from fumehood.agents.blocking import extract_page_data, run, run_browser_task, run_tests, search_site
     from fumehood.agents.conversation import Conversation
     from fumehood.agents.outcome import RunResult
+    from fumehood.agents.tasks import TaskResult, run_task
     from fumehood.errors import (
         AccessError,
         ApprovalError,
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from fumehood.workflows.saved_tools.library import SavedTool, ToolLibrary
     from fumehood.workflows.saved_tools.results import ToolResult
     from fumehood.workflows.saved_tools.sdk import AsyncSavedTools, SavedTools
+    from fumehood.workflows.sequences import AsyncSequence, Sequence, Step
 
 __all__ = [
     "AccessError",
@@ -58,6 +60,7 @@ __all__ = [
     "AsyncReview",
     "AsyncSandbox",
     "AsyncSavedTools",
+    "AsyncSequence",
     "BrowserError",
     "Changes",
     "ConflictError",
@@ -89,9 +92,12 @@ __all__ = [
     "SavedTool",
     "SavedTools",
     "SecretError",
+    "Sequence",
     "ServerError",
     "Snapshot",
     "StaleError",
+    "Step",
+    "TaskResult",
     "ToolError",
     "ToolLibrary",
     "ToolResult",
@@ -102,6 +108,7 @@ __all__ = [
     "extract_page_data",
     "run",
     "run_browser_task",
+    "run_task",
     "run_tests",
     "search_site",
 ]
@@ -124,6 +131,8 @@ _MODULES |= {"RunResult": "agents.outcome"}
 _MODULES |= {"Conversation": "agents.conversation", "ToolResult": "workflows.saved_tools.results"}
 _MODULES |= dict.fromkeys(("SavedTool", "ToolLibrary"), "workflows.saved_tools.library")
 _MODULES |= dict.fromkeys(("AsyncSavedTools", "SavedTools"), "workflows.saved_tools.sdk")
+_MODULES |= dict.fromkeys(("AsyncSequence", "Sequence", "Step"), "workflows.sequences")
+_MODULES |= dict.fromkeys(("TaskResult", "run_task"), "agents.tasks")
 
 if not TYPE_CHECKING:
 

@@ -17,6 +17,7 @@ _COMMANDS = {
     "run": "run",
     "testmd": "testmd",
     "ask": "ask",
+    "task": "task",
     "diff": "changes",
     "review": "review",
     "apply": "changes",

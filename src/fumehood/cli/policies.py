@@ -4,7 +4,6 @@ import os
 from typing import Any
 
 import click
-import msgspec
 
 from fumehood.cli import drafts, starter, terminal
 from fumehood.cli.app import NO
@@ -12,12 +11,11 @@ from fumehood.cli.flags import policy_flags, project_folder
 from fumehood.cli.output import say, show, show_json
 from fumehood.errors import PolicyError, UsageError
 from fumehood.gateway.upstream import Upstream
-from fumehood.policy import hosts
-from fumehood.policy.actions import Action, State
-from fumehood.policy.decide import decide, is_tunnelled
+from fumehood.policy.actions import State
+from fumehood.policy.decide import decide
+from fumehood.policy.described import action_of
 from fumehood.policy.grants import grants
 from fumehood.policy.model import FILE_NAME, Policy
-from fumehood.policy.payload import Payload
 from fumehood.record.freeze import is_frozen
 from fumehood.record.store import Store
 from fumehood.record.trust import find_policy, is_trusted, trust
@@ -109,45 +107,6 @@ def check(path: str, named: str | None) -> None:
     _show_grants(policy)
 
 
-def _action(policy: Policy, method: str, url: str, body: str) -> Action:
-    scheme, found, rest = url.partition("://")
-    scheme, rest = (scheme.lower(), rest) if found else ("https", url)
-    place, target = (
-        (rest + "/")[: (end := min(f"{rest}/?".index(mark) for mark in "/?"))],
-        rest[end:].partition("#")[0],
-    )
-    upgrade, scheme = scheme in ("ws", "wss"), scheme.replace("ws", "http")
-    try:
-        if not method.isalpha() or (method != "CONNECT" and scheme not in hosts.WEB_PORTS):
-            raise ValueError(
-                "give a method and a URL, as in: GET https://example.com/, or CONNECT db.example:5432"
-            )
-        host, port = hosts.parse_authority(place.rpartition("@")[2], hosts.WEB_PORTS.get(scheme, 443))
-    except ValueError as error:
-        raise UsageError(str(error)) from None
-    named = policy.service_at(host, port)
-    if hosts.is_localhost(host) and not named:
-        return Action(kind="host_port", host="localhost", port=port)
-    raw = Action(
-        kind="tunnel", host=named[1].url.host if named else host, port=port, address=policy.network.pin(host)
-    )
-    if method == "CONNECT" or is_tunnelled([policy], host, port):
-        return raw
-    target, kind = target if target.startswith("/") else f"/{target}", "application/json"
-    payload = Payload(target.partition("?")[2], kind, os.fsencode(body))
-    return msgspec.structs.replace(
-        raw,
-        kind="http",
-        scheme=scheme,
-        method=method,
-        target=target,
-        upgrade=upgrade,
-        has_body=bool(body),
-        content_type=kind,
-        payload=payload,
-    )
-
-
 @policy_command.command("explain")
 @click.argument("method")
 @click.argument("url")
@@ -163,7 +122,7 @@ def explain(
     if found and policy is None and not is_trusted(Store(), found):
         say(f"{found.source} is not trusted yet, so no run would use it; see `fumehood trust`")
     whole = settings(found, flags).policy  # type: ignore[arg-type]
-    action = _action(whole, method.upper(), url, body)
+    action = action_of(whole, method.upper(), url, body)
     decision = decide(
         [whole], State(holds_files=bool(os.listdir(folder)), frozen=is_frozen(Store().home)), action
     )

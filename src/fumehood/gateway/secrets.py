@@ -127,6 +127,10 @@ class Secrets:
     def typed_in(self, data: bytes) -> tuple[str, ...]:
         return tuple(name for name, known in self._typed.items() if known.finds(data))
 
+    def newer_than(self, old: "Secrets") -> list[str]:
+        """The secrets whose value `old` has never had."""
+        return [name for name, (value, _) in self._values.items() if value not in old._ever.get(name, ())]
+
     def revoke(self) -> dict[str, str | None]:
         """Blocks. Each command gets its secret on standard input. Returns, by secret, what went wrong."""
         outcomes: dict[str, str | None] = {}

@@ -91,6 +91,11 @@ class Diff:
         return next(self.events("run.start"), {})
 
     @property
+    def task(self) -> dict[str, Any]:
+        """The verdict of the task that the run was, if it was one."""
+        return [{}, *self.events("task.end")][-1]
+
+    @property
     def private(self) -> list[str]:
         """The sources of private data that the run had read."""
         return [source for event in self.events("changes") for source in event["private"]]

@@ -98,6 +98,7 @@ class Gate:
             report.findings.append(
                 Finding("private", some(sources), "the diff may hold its data", holds=leaves)
             )
+        report.findings += msgspec.convert(diff.task.get("findings", []), list[Finding])
         if slow := self.slow:
             report.findings += slow.findings
             report.unchecked += slow.unchecked

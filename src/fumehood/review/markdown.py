@@ -27,6 +27,11 @@ def code(text: str) -> str:
     return f"{ticks}{pad}{text}{pad}{ticks}"
 
 
+def block(text: str, language: str = "text") -> str:
+    text = harmless(text).strip("\n")
+    return f"{_ticks(text, 3)}{language}\n{text}\n{_ticks(text, 3)}"
+
+
 def _finding(each: Finding) -> str:
     detail = f": {code(each.detail)}" if each.detail else ""
     return f"{'**Flag** ' * each.holds}{code(each.place)}: {each.what}{detail}"
@@ -62,8 +67,8 @@ def _section(report: Report, check: Check, most: int) -> Iterator[str]:
     if check == "tests" and (tests := report.tests):
         outcome = f"failed with exit code {tests.exit_code}" if tests.exit_code else "passed"
         yield f"{code(tests.command)} {outcome} in a fresh sandbox, after {tests.seconds:.1f} s."
-        if output := harmless(tests.output).strip("\n"):
-            yield f"{_ticks(output, 3)}text\n{output}\n{_ticks(output, 3)}"
+        if tests.output.strip("\n"):
+            yield block(tests.output)
 
 
 def _verdict(report: Report) -> str:

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from fumehood.lookup.results import Hit, Inspection, Mode
     from fumehood.sandbox.interpreter import Interpreter
     from fumehood.sandbox.lookup import Lookup
+    from fumehood.sandbox.recovery import Recovery
 
 Command = str | Sequence[StrPath]
 _open: set["AsyncSandbox"] = set()
@@ -67,6 +68,7 @@ class AsyncSandbox(Bound):
             raise UsageError("a token is for a server; add server=URL")
         self._settings = options.settings(policy, flags)
         self._session = Session(self._settings, None if workspace is None else os.fspath(workspace), backend)
+        self._given = policy, backend, flags
         self._starting: asyncio.Task[None] | None = None
         self._interpreter: Interpreter | None = None
         self.policy = self._settings.policy
@@ -134,6 +136,14 @@ class AsyncSandbox(Bound):
         """Cut the sandbox off, end it, and run the secrets' `revoke` commands. The changes are kept."""
         self._session.stop("the run was stopped", revoke)
         await self._session.close()
+
+    @on_loop
+    async def recover(self, **flags: Unpack[Options]) -> "Recovery[AsyncSandbox]":
+        """After a breach: stop, keep the evidence, revoke, discard, and start a replacement with these `flags`."""
+        from fumehood.sandbox.recovery import recover
+
+        self._session.check_started()
+        return await recover(self, flags)
 
     @on_loop
     async def approvals(self) -> list[Approval]:

@@ -1,7 +1,7 @@
 """Sandbox: the blocking face of AsyncSandbox. It adds no behaviour."""
 
 from collections.abc import Iterator
-from typing import Self, Unpack
+from typing import TYPE_CHECKING, Self, Unpack
 
 from fumehood.isolation.backend import Backend
 from fumehood.policy.model import Policy
@@ -14,6 +14,9 @@ from fumehood.sandbox.page import AsyncMouse, AsyncPage
 from fumehood.sandbox.pool import AsyncPool, PoolOptions
 from fumehood.sandbox.process import AsyncOutput, AsyncProcess
 from fumehood.sandbox.skills import AsyncSkills
+
+if TYPE_CHECKING:
+    from fumehood.sandbox.recovery import Recovery
 
 
 class Output(Facade[AsyncOutput]):
@@ -180,6 +183,12 @@ class Sandbox(Facade[AsyncSandbox]):
     apply = blocking(AsyncSandbox.apply)
     discard = blocking(AsyncSandbox.discard)
     refusals = blocking(AsyncSandbox.refusals)
+    _recover = blocking(AsyncSandbox.recover)
+
+    def recover(self, **flags: Unpack[Options]) -> "Recovery[Sandbox]":
+        """After a breach: stop, keep the evidence, revoke, discard, and start a replacement with these `flags`."""
+        done = self._recover(**flags)
+        return done.around(Sandbox._over(done.box))
 
     def close(self, *, exit_code: int | None = None) -> None:
         """End every process and keep the project's changes with the run. Safe to repeat."""

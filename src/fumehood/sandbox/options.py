@@ -41,6 +41,7 @@ class Options(TypedDict, total=False):
     tenant: str | None
     snapshot: Snapshot | str | None
     template: str | None
+    services: bool  # False: the template's services are not started
     named_workspace: str | None
     resume: str | None  # a run
     progress: Callable[[str], object] | None  # is told what a slow start is doing
@@ -116,6 +117,7 @@ class Settings(NamedTuple):
     browsing: Browsing
     origin: Origin
     progress: Callable[[str], object]
+    services: bool
 
 
 def _listed(value: Any) -> list[Any]:
@@ -195,4 +197,5 @@ def settings(policy: Policy | None, options: Options) -> Settings:
         _browsing(options),
         _origin(options),
         options.get("progress") or (lambda _: None),
+        options.get("services", True),
     )

@@ -124,7 +124,8 @@ class Session:
             self._started = True
             if self.start.folder_snapshot:
                 await self.snapshots.mount(self.start.folder_snapshot, None)
-            await self.start_services()
+            if self._settings.services:
+                await self.start_services()
         except OSError as error:
             place = f" at {error.filename}" if error.filename else ""
             raise WorkspaceError(

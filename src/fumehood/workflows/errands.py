@@ -56,7 +56,7 @@ async def errand(
         await offload(_file_away, diff, purpose, box.id)
 
 
-async def _lay_over(box: AsyncSandbox, diff: Diff) -> None:
+async def lay_over(box: AsyncSandbox, diff: Diff) -> None:
     """Through the sandbox's own hands, so that a link in the changes can lead nowhere else."""
     cleared = [change.path for change in diff.files]
     await _each(box, "rm -rf --", cleared)
@@ -78,7 +78,7 @@ async def _each(box: AsyncSandbox, command: str, paths: list[str]) -> None:
         await box.exec(f"xargs -0 {command}", stdin=b"\0".join(map(os.fsencode, paths)))
 
 
-def _edited_since(diff: Diff) -> list[str]:
+def edited_since(diff: Diff) -> list[str]:
     return [
         change.path
         for change in diff.files
@@ -90,7 +90,7 @@ def _edited_since(diff: Diff) -> list[str]:
     ]
 
 
-def _end_of(output: str) -> str:
+def end_of(output: str) -> str:
     return "\n".join(redacted(output[-100_000:]).split("\n")[-_SHOWN_LINES:])[-_SHOWN_CHARACTERS:]
 
 
@@ -107,7 +107,7 @@ async def run_tests(diff: Diff, policy: Policy, flags: Options, results: SlowRes
     copying = policy.widened({"workspace": {"mode": "copy"}})
     try:
         async with errand(diff, "tests", copying, diff.project, **flags) as box:
-            await _lay_over(box, diff)
+            await lay_over(box, diff)
             timeout = float(policy.review.test_timeout)
             process = await box.spawn(command, timeout=timeout, stdin=False, merge_stderr=True)
             result, refused = await process.wait(), await box.refusals()
@@ -116,12 +116,12 @@ async def run_tests(diff: Diff, policy: Policy, flags: Options, results: SlowRes
     except FumehoodError as error:
         results.findings.append(Finding("tests", command, "could not be run", one_line(str(error), 300)))
         return
-    output = _end_of(result.stdout) if policy.record.content else ""
+    output = end_of(result.stdout) if policy.record.content else ""
     results.tests = Tested(redacted(command), result.exit_code, result.seconds, output)
     if result.exit_code:
         results.findings.append(Finding("tests", command, "the tests fail", result.message))
     if refused:
         hosts = some(sorted({each.host for each in refused}))
         results.findings.append(Finding("tests", command, "was refused access to", hosts, holds=False))
-    if edited := await offload(_edited_since, diff):
+    if edited := await offload(edited_since, diff):
         results.unchecked.append(("Tests together with your own later edits to", some(edited)))

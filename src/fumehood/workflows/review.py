@@ -143,12 +143,13 @@ class AsyncReview(Bound):
         report = await offload(gate.require, f"--target pr --repo {name} {self._choice}")
         if is_frozen(diff.kept.store.home):
             raise PublishError("all writes to the outside are frozen; see `fumehood freeze --help`")
+        preface = f"{diff.task['report']}\n" if diff.task.get("files") == diff.files_digest else ""
         wanted = {
             "title": one_line(title or f"Changes of fumehood run {run}", 256),
             "head": one_line(branch or f"fumehood/{run}", 256),
             "base": base or self._policy.review.github.base,
             "body": next(
-                text for most in (50, 10, 1) if len(text := markdown(report, most)) <= _LONGEST_BODY
+                text for most in (50, 10, 1) if len(text := preface + markdown(report, most)) <= _LONGEST_BODY
             ),
             "draft": draft,
         }

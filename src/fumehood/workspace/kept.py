@@ -26,6 +26,7 @@ _MOST_NAMED = 1000  # in the event; the list itself is whole
 
 # In a run's folder.
 FILES, UNDO, _COMMITS, _STATE = "files", "undo", "commits", "state"
+UNREVIEWED = (FILES, _COMMITS, _STATE)  # what a discard removes
 # In the state folder, while a project is being changed. Its folder is the lock.
 JOURNAL = "applying/journal.json"
 
@@ -194,7 +195,7 @@ class Kept:
         """Whether there was anything to drop. An apply can still be undone afterwards."""
         folder = self.store.artifacts(self.run.id)
         with self.locked():
-            kept = [folder / name for name in (FILES, _COMMITS, _STATE) if (folder / name).exists()]
+            kept = [folder / name for name in UNREVIEWED if (folder / name).exists()]
             if self.run.changes == "applied":  # its patch stays, as a part of the record
                 kept = [each for each in kept if each.name == _STATE]
             if not self.receipts():  # an apply that was refused has left its copies

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fumehood.errors import ConflictError, FumehoodError, WorkspaceError
-from fumehood.record.home import remove_tree
+from fumehood.record.home import flush, remove_tree
 from fumehood.record.locks import Lock
 from fumehood.record.log import Log
 from fumehood.record.store import Store
@@ -66,7 +66,7 @@ class Transaction:
             for edit in swap.edits:
                 self._stage(new + edit.path.removeprefix(swap.path), edit)
         self._flush(self._staged)
-        _flush(self._store.home / JOURNAL)
+        flush(self._store.home / JOURNAL)
         for branch in self._journal.branches:
             repository = branch.repository(self._top)
             (repository.create if self._journal.kind == "apply" else repository.delete)(branch)
@@ -108,7 +108,7 @@ class Transaction:
             os.sync()
         else:
             for path in paths:
-                _flush(Path(self._top, path))
+                flush(Path(self._top, path))
 
     def _rename(self, source: str, target: str) -> None:
         with opened(self._top, os.path.dirname(source)) as fd:
@@ -201,15 +201,6 @@ class Transaction:
         for folder in self._journal.keep_folders:
             with contextlib.suppress(OSError):
                 self._make_folder(folder, folder)
-
-
-def _flush(path: Path) -> None:
-    with contextlib.suppress(PermissionError):
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            os.fsync(fd)
-        finally:
-            os.close(fd)
 
 
 @contextlib.contextmanager
