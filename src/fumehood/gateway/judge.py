@@ -71,11 +71,11 @@ class Judge:
         self._home = home
         self.counts_bytes = any(policy.limits_bytes for policy in policies)
 
-    def conditions(self) -> tuple[bool, int]:
+    def conditions(self) -> tuple[bool, int, Sequence[Policy]]:
         """All that can turn against a connection while it is open, budgets aside."""
         state = self.job.state
         state.frozen = is_frozen(self._home)
-        return state.frozen, len(state.private)
+        return state.frozen, len(state.private), self.policies
 
     def preview(self, action: Action) -> Decision:
         """Nothing is resolved, asked or recorded."""
@@ -263,7 +263,7 @@ class Passage:
         self._judge = judge
         self._gone = gone
         state = judge.job.state
-        self._conditions = state.frozen, len(state.private)
+        self._conditions = state.frozen, len(state.private), judge.policies
         is_service = any(
             policy.services and policy.service_at(action.host, action.port) for policy in judge.policies
         )

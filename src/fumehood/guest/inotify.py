@@ -3,11 +3,12 @@
 import ctypes
 import os
 import struct
+from collections.abc import Iterator
 
 _EVENT = struct.Struct("iIII")
 # Modify, attrib, close after writing, both halves of a move, create, delete; folders only, and no links.
 _MASK = 0x2 | 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200 | 0x1000000 | 0x2000000
-_OVERFLOW = 0x4000
+OVERFLOW = 0x4000
 _MOST_READS = 64  # enough for a full queue; a writer that never pauses must not hold a query up
 
 
@@ -23,20 +24,29 @@ class Inotify:
     def remove(self, watch: int) -> None:
         self._libc.inotify_rm_watch(self._fd, watch)
 
-    def take(self) -> dict[int, set[str]] | None:
-        """By watch, the names that something has happened to. None if events were lost."""
-        names: dict[int, set[str]] = {}
-        lost = False
+    def fileno(self) -> int:
+        return self._fd
+
+    def events(self) -> Iterator[tuple[int, int, str]]:
+        """Each waiting event's watch, mask and name."""
         for _ in range(_MOST_READS):
             try:
                 data = os.read(self._fd, 1 << 18)
             except OSError:
-                return None if lost else names
+                return
             at = 0
             while at < len(data):
                 watch, mask, _, length = _EVENT.unpack_from(data, at)
                 at += _EVENT.size + length
-                lost = lost or bool(mask & _OVERFLOW)
-                if length:
-                    names.setdefault(watch, set()).add(os.fsdecode(data[at - length : at].rstrip(b"\0")))
-        return None
+                yield watch, mask, os.fsdecode(data[at - length : at].rstrip(b"\0"))
+        yield -1, OVERFLOW, ""
+
+    def take(self) -> dict[int, set[str]] | None:
+        """By watch, the names that something has happened to. None if events were lost."""
+        names: dict[int, set[str]] = {}
+        lost = False
+        for watch, mask, name in self.events():
+            lost = lost or bool(mask & OVERFLOW)
+            if name:
+                names.setdefault(watch, set()).add(name)
+        return None if lost else names

@@ -137,7 +137,12 @@ def main() -> None:
     for line in requests:
         signal.signal(signal.SIGINT, kernel.interrupt)
         request = json.loads(line)
+        before = {name: os.environ.get(name) for name in request["env"]}
+        os.environ.update(request["env"])
         result = kernel.run(request["code"])
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import signal
+from collections.abc import Callable, Mapping
 
 import msgspec
 
@@ -25,17 +27,27 @@ exec "$@" -u "$0"
 _INTERRUPTS = 4  # a second apart; code that ignores them all is killed
 _LARGEST_RESULT = 128 << 20
 _LONGEST_RECORDED = 64 << 10
+OnOutput = Callable[[str, str], object]  # is given "stdout" or "stderr", and whole lines as they come
 
 
 class Interpreter:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, cwd: str = "") -> None:
         self._session = session
+        self._cwd = cwd
         self._process: AsyncProcess | None = None
         self._turn = asyncio.Lock()
 
-    async def run(self, code: str, limits: CommandLimits) -> PythonResult:
+    async def run(
+        self,
+        code: str,
+        limits: CommandLimits,
+        env: Mapping[str, str] = {},
+        on_output: OnOutput = lambda *_: None,
+    ) -> PythonResult:
+        """`env` holds for this cell alone."""
+        env = self._session.boundary.checked(env) if env else {}
         await self._turn.acquire()
-        cell = asyncio.create_task(self._cell(code, limits))
+        cell = asyncio.create_task(self._cell(code, limits, env, on_output))
         cell.add_done_callback(lambda _: self._turn.release())
         timeout = None if limits.timeout == float("inf") else limits.timeout
         finished = False
@@ -54,6 +66,10 @@ class Interpreter:
         if self._process and self._turn.locked():
             await self._process.signal(signal.SIGINT)
 
+    async def end(self) -> None:
+        if self._process:
+            await self._process.kill()
+
     async def _insist(self, cell: asyncio.Task[PythonResult]) -> None:
         for _ in range(_INTERRUPTS):
             await self.interrupt()
@@ -68,17 +84,22 @@ class Interpreter:
             argv = ["/bin/sh", "-c", _START, kernel, *self._session.machine.python]
             # Time and output are limited for each cell, not for the interpreter's life.
             lasting = msgspec.structs.replace(limits, timeout=None, output=None)
-            self._process = await self._session.spawn(argv, lasting, flags=frames.SIDE, keep_output=False)
+            self._process = await self._session.spawn(
+                argv, lasting, flags=frames.SIDE, cwd=self._cwd, keep_output=False
+            )
         return self._process
 
-    async def _cell(self, code: str, limits: CommandLimits) -> PythonResult:
+    async def _cell(
+        self, code: str, limits: CommandLimits, env: Mapping[str, str], on_output: OnOutput
+    ) -> PythonResult:
         session = self._session
         process, marker = await self._started(limits), f"{os.urandom(16).hex()}\n"
         session.recorder.commit("python.start", code=session.masker.text(code)[:_LONGEST_RECORDED])
+        output = functools.partial(_output, process, marker.encode(), limits.output or MOST_KEPT)
         reply, stdout, stderr = await asyncio.gather(
-            _exchange(process, msgspec.json.encode({"code": code, "marker": marker}) + b"\n"),
-            _output(process, process.stdout, marker.encode(), limits.output or MOST_KEPT),
-            _output(process, process.stderr, marker.encode(), limits.output or MOST_KEPT),
+            _exchange(process, msgspec.json.encode({"code": code, "marker": marker, "env": env}) + b"\n"),
+            output(process.stdout, functools.partial(on_output, "stdout")),
+            output(process.stderr, functools.partial(on_output, "stderr")),
         )
         result = reply or await _lost(process)
         if session.masker:
@@ -104,8 +125,10 @@ async def _exchange(process: AsyncProcess, request: bytes) -> PythonResult | Non
     return None
 
 
-async def _output(process: AsyncProcess, stream: AsyncOutput, marker: bytes, most: Size) -> str:
-    data = bytearray()
+async def _output(
+    process: AsyncProcess, marker: bytes, most: Size, stream: AsyncOutput, tell: Callable[[str], object]
+) -> str:
+    data, told = bytearray(), 0
     while chunk := await stream.read():
         if len(data) > most:
             process._stop(LimitError(f"the cell passed its output limit of {most}", "output"))
@@ -114,6 +137,12 @@ async def _output(process: AsyncProcess, stream: AsyncOutput, marker: bytes, mos
         if (at := data.find(marker, max(len(data) - len(chunk) - len(marker), 0))) >= 0:
             del data[at : at + len(marker)]
             break
+        # The marker ends a line, so no part of it is in a whole line that comes before.
+        if end := data.rfind(b"\n", len(data) - len(chunk), most) + 1:
+            tell(data[told:end].decode(errors="replace"))
+            told = end
+    if rest := data[told:most]:
+        tell(rest.decode(errors="replace"))
     return data[:most].decode(errors="replace")
 
 

@@ -13,6 +13,7 @@ from fumehood.errors import FumehoodError
 from fumehood.sandbox.remote import wire
 from fumehood.server import projects, runs, sandboxes
 from fumehood.server.api import JSON, Api, refusal
+from fumehood.server.e2b.front import Front
 from fumehood.server.metrics import Metrics
 from fumehood.server.service import Service
 
@@ -61,6 +62,7 @@ def create_app(service: Service) -> FastAPI:
     app.router.routes += api.router.routes
     app.openapi = functools.cache(lambda: _description(api))  # type: ignore[method-assign]
     app.add_api_route("/metrics", metrics.page, name="metrics")
+    app.add_middleware(Front, service)
     app.add_middleware(metrics.counting)
     app.add_exception_handler(FumehoodError, _refuse)
     app.add_exception_handler(HTTPException, functools.partial(_no_route, api))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fumehood.isolation.backend import OWN_FILES, WORKSPACE, BootSpec, Volume
+from fumehood.isolation.backend import HOME, OWN_FILES, WORKSPACE, BootSpec, Volume
 from fumehood.isolation.process import foreign, toolchains
 from fumehood.isolation.process.image import HOSTNAME
 from fumehood.isolation.process.keeper import INSIDE_ID
@@ -18,6 +18,11 @@ _START = (
 )
 _CPU_FACTS = "/sys/devices/system/cpu"  # numerical libraries refuse to load without them
 _LOCAL_SETTINGS = ("/usr/etc", "/usr/local/etc")  # where a global npmrc and the like keep tokens
+_USUAL_HOME = "/home/user"  # code that was written for hosted sandboxes keeps its files there
+
+
+def _has_user(system: Volume | None) -> bool:
+    return system is not None and os.path.lexists(system.source + _USUAL_HOME)
 
 
 def host_volumes(
@@ -105,6 +110,8 @@ class Plan:
         # bubblewrap's own tmpfs mounts have no size, so they end up read-only.
         covered = ["/dev"]
         links = {WORKSPACE: self._spec.workspace} if self._spec.workspace != WORKSPACE and not nesting else {}
+        if self._spec.workspace == WORKSPACE and not nesting and not _has_user(system):
+            links[_USUAL_HOME] = HOME
         if system:
             argv += self._mount(system, covered)
             foreign.furnish(system, self._image, links, self._drop_to)
