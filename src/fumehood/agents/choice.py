@@ -10,6 +10,7 @@ from fumehood.text import one_line
 
 _OLLAMA_PORT = 11434
 _PROBE_SECONDS = 3
+_TINY = 1_000_000_000  # parameters
 
 
 class Provider(NamedTuple):
@@ -46,6 +47,7 @@ class Choice(NamedTuple):
     named: bool  # by the owner, and not by `auto`
     context: int | None = None  # tokens, where the server says
     capabilities: tuple[str, ...] | None = None  # such as "vision" and "tools", where the server says
+    is_tiny: bool = False  # it needs examples, and a menu
 
     def __str__(self) -> str:
         return f"{self.provider}/{self.model}"
@@ -134,7 +136,8 @@ async def _from_ollama(url: Url, model: str, listed: dict[str, Any], *, named: b
     relayed = bool(shown.get("remote_host")) or model.endswith(("-cloud", ":cloud"))
     able = tuple(shown["capabilities"]) if shown.get("capabilities") else None
     local = hosts.is_localhost(url.host) and not relayed
-    return Choice("ollama", model, url, local, named, min(sizes, default=None), able)
+    is_tiny = (shown.get("model_info") or {}).get("general.parameter_count", _TINY) < _TINY
+    return Choice("ollama", model, url, local, named, min(sizes, default=None), able, is_tiny)
 
 
 async def _named_ollama(model: str, *, named: bool = True) -> Choice:

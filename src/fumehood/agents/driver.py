@@ -87,12 +87,11 @@ class Driver:
     def absolute(self, address: str, *, from_here: bool = False) -> str:
         """A step's own path is on the site that the run started at, wherever a page has led since."""
         base = self._page._tab.frames.main.url if self._page and from_here else self._start
-        if address.startswith("/") and not base:
+        is_path = address.startswith(("/", "./", "../"))
+        if is_path and not base:
             raise UsageError(f"{one_line(address)} has no site to start from; give --url, or a whole address")
         try:
-            return (
-                urljoin(base, address) if base and address.startswith("/") else origins.with_scheme(address)
-            )
+            return urljoin(base, address) if base and is_path else origins.with_scheme(address)
         except ValueError:
             raise UsageError(f"{one_line(address)} is not a web address; check it") from None
 

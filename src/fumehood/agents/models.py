@@ -148,6 +148,7 @@ class Mind(Bound):
         *,
         steer: dict[str, Any] | None = None,
         most_tokens: int | None = None,
+        examples: Sequence[tuple[str, str]] = (),  # questions and answers, given as earlier turns
     ) -> Any:
         """One question with no history. The answer fits `schema`, which `schemas.checked` has passed.
 
@@ -155,6 +156,7 @@ class Mind(Bound):
         """
         choice, _ = await self.choice(), await self.model()
         from pydantic_ai import ModelRetry, NativeOutput, StructuredDict, UnexpectedModelBehavior
+        from pydantic_ai.messages import ModelRequest, ModelResponse, TextPart
 
         from fumehood.agents.schemas import misfit
 
@@ -183,8 +185,13 @@ class Mind(Bound):
             else None,
         )
         agent.output_validator(fitting)
+        turns = [
+            turn
+            for question, reply in examples
+            for turn in (ModelRequest.user_text_prompt(question), ModelResponse([TextPart(reply)]))
+        ]
         try:
-            answer = (await agent.run(list(parts))).output
+            answer = (await agent.run(list(parts), message_history=turns)).output
         except UnexpectedModelBehavior as error:
             cause = one_line(self.masker.text(error.message))
             raise ModelError(f"{choice} gave no usable answer: {cause}; try a larger model") from None
