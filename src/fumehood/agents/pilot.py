@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-from fumehood.agents import attached, cache, origins, prompts, sight
+from fumehood.agents import attached, cache, menu, origins, prompts, sight
 from fumehood.agents.cache import Entry, Move
 from fumehood.agents.driver import Driver
 from fumehood.agents.forms import Form
@@ -233,6 +233,15 @@ class Pilot:
 
     async def _ask(self, controls: list[Control]) -> Any:
         page = await self._driver.page()
+        # The menu has no place for values that are stored or attached.
+        if (await self._mind.choice()).is_tiny and not (
+            self._step.stores
+            or self._driver.values.stored
+            or self._media.attachments
+            or self._media.choices.vision
+        ):
+            content = await self._driver.content()
+            return await menu.next_action(self._mind, self.task, page.url, content, controls, self._moves)
         try:
             seen = await page.observe(self._part, cap=self._cap)
         except UsageError:  # past the last part
