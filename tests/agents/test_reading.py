@@ -36,6 +36,7 @@ def planned(project, text, policy=None, **given):
         CLEAN.replace("- Type", "-Type").replace("- Click", "\u200b- Click"),
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.replace(" into", "\ninto") + "a note\n",
         CLEAN.replace("- Open", "1.Open").replace("- Type", "-type").replace("- Click", "*Click")
         + "*A note*\n-v\n```",
         CLEAN.replace("'qa'", "\u2018qa\u2019").replace('"D', "\u201cD").replace('t"', "t\u201d"),
@@ -204,6 +205,20 @@ def test_later_variables_win_and_files_are_read_as_saved(project):
 def test_what_cannot_work_is_refused_before_it_starts(project, step, variables, cause):
     with pytest.raises(UsageError, match=cause):
         planned(project, f"- {step}", variables=variables)
+
+
+def test_a_secret_stays_one_when_a_later_source_gives_bare_text(project):
+    write(project, {".browserbash/variables/a.json": json.dumps({"p": SECRET})})
+    values = planned(project, "- Press Tab", variables={"p": "the real one"}).values
+    assert (values.shown("{{p}}"), values.hidden) == ("*****", ["the real one"])
+
+
+def test_the_start_takes_the_owners_variables_and_not_the_projects(project):
+    write(project, {".fumehood/variables/a.json": '{"base": "https://b.test"}'})
+    with pytest.raises(UsageError, match="put base in a step"):
+        planned(project, "- Press Tab", url="{{base}}/in")
+    given = planned(project, "- Press Tab", url="{{base}}/in", variables={"base": "https://a.test"})
+    assert given.url == "https://a.test/in"
 
 
 def test_a_project_grants_nothing_until_it_is_trusted(project, state):

@@ -1,12 +1,15 @@
 """Markdown tests in a real browser, from Python and from the command line."""
 
 import json
+import signal
+import subprocess
 from xml.etree import ElementTree
 
 import pexpect
 import pytest
 from aiohttp import web
-from support.shell import FUMEHOOD, cli, events, write
+from support.models import Fault
+from support.shell import FUMEHOOD, cli, events, soon, write
 
 import fumehood
 
@@ -86,7 +89,7 @@ def test_no_check_passes_on_an_empty_text_or_a_part_of_what_was_asked(app):
 
 
 def test_a_stored_object_is_sent_on_with_its_numbers(app):
-    app.routes["/"] = '{"order": {"ids": [1, 2.5]}}'
+    app.routes["/"] = '\ufeff{"order": {"ids": [1, 2.5]}}'
     assert run_tests(
         app, {"a": "- GET /\n- Expect status 200, store $.order as 'o'\n- POST / with body {{o}}"}
     ).passed
@@ -217,6 +220,27 @@ def test_the_four_exit_codes(app, arguments, code):
     result = cli("run", *arguments, *app.flags, "--agent")
     status = json.loads(result.stdout.splitlines()[-1])["status"]
     assert (result.returncode, status) == (code, ("passed", "failed", "error", "timeout")[code])
+
+
+def test_an_interrupted_run_still_ends_with_run_end(app, model):
+    model.says(Fault(503, wait=60))
+    command = [*FUMEHOOD, "run", "Look around", *app.flags, "--agent", "--model", model.use("ollama")]
+    with subprocess.Popen(["env", "--default-signal=INT", *command], stdout=subprocess.PIPE) as process:
+        assert soon(lambda: model.asked, 60)
+        process.send_signal(signal.SIGINT)
+        end = json.loads(process.communicate()[0].splitlines()[-1])
+    assert (end["type"], end["status"]) == ("run_end", "error")
+
+
+def test_a_redirect_does_not_carry_a_secret_to_another_origin(app, net):
+    async def onward(_):
+        return web.Response(status=307, headers={"Location": net.b.url})
+
+    app.routes["/"] = onward
+    policy = net.policy({"flow": {"share_with": [net.b.place]}}, write=[net.b.place])
+    files = {"a": '- POST / with body {"p": "{{user}}"}', "b": '- POST / with body {"p": "{{password}}"}'}
+    assert [each.status for each in run_tests(app, files, policy=policy).results] == ["passed", "failed"]
+    assert [each.body for each in net.b.seen] == [b'{"p": "qa"}']
 
 
 def test_a_tests_origin_is_trusted_by_command_or_at_the_terminal(app, project, state):

@@ -188,8 +188,9 @@ class Driver:
         """By a path such as $.items[0].id."""
         assert self.reply is not None
         try:
-            if isinstance(found := _at(loads(self.reply.text), path), dict | list):
-                found = _at(json.loads(self.reply.text), path)  # within these, a number must stay one
+            text = self.reply.text.removeprefix("\ufeff")
+            if isinstance(found := _at(loads(text), path), dict | list):
+                found = _at(json.loads(text), path)  # within these, a number must stay one
         except (ValueError, LookupError, TypeError, RecursionError):
             raise Failed(f"the reply is not JSON with {one_line(path)} in it") from None
         return self.box.job.masker.value(found)

@@ -11,7 +11,7 @@ from fumehood.agents.files import project_of
 from fumehood.agents.forms import Form
 from fumehood.agents.testfile import TestFile, find_tests, read_test
 from fumehood.agents.trust import Trust
-from fumehood.agents.variables import Values, Variable, gather
+from fumehood.agents.variables import PLACEHOLDER, Values, Variable, gather
 from fumehood.errors import UsageError
 from fumehood.policy.model import Policy
 from fumehood.policy.services import Url
@@ -79,6 +79,16 @@ def _parsed(texts: Sequence[str], values: Values) -> list[Form]:
     return steps
 
 
+def _start(written: str, values: Values) -> str:
+    """It is the run's own origin, so no file of the project has a say in it."""
+    for name in PLACEHOLDER.findall(written):
+        if not (each := values.variables.get(name)) or each.secret or not each.owners:
+            raise UsageError(
+                f"--url takes only variables that are on the command line and no secret; put {one_line(name)} in a step"
+            )
+    return origins.with_scheme(values.fill(written))
+
+
 def _provider(written: str, values: Values) -> Url:
     if not (url := origins.origin_of(origins.with_scheme(values.fill(written)))):
         raise UsageError(
@@ -128,7 +138,7 @@ def _plan(test: TestFile, source: Path, project: Path, given: Given, said: Seque
     """`said` are the addresses in the owner's own objective."""
     values, policy = given.values(project), given.policy
     steps = _parsed(test.steps, values)
-    url = given.url and origins.with_scheme(given.url)
+    url = given.url and _start(given.url, values)
     if url and not origins.origin_of(url):
         raise UsageError(f"--url: {one_line(values.shown(url))} is not a web address")
     own = origins.origins_of([url or "", *said, *_in_variables(values.variables, owners=True)])

@@ -84,6 +84,11 @@ def _under(headings: list[tuple[int, str]], text: str) -> str:
     )
 
 
+def _continues(step: str, line: str) -> bool:
+    """An editor wraps a sentence without indenting it, and half a check could pass."""
+    return line[:1].isspace() or (line[:1].islower() and forms.parse(step).kind == "model")
+
+
 def _items(lines: list[str]) -> list[tuple[int, str]]:
     items: list[tuple[int, str]] = []
     is_open = False
@@ -94,7 +99,7 @@ def _items(lines: list[str]) -> list[tuple[int, str]]:
         elif _IMPORT.fullmatch(line.strip()):
             items.append((0, line.strip()))
             is_open = False
-        elif is_open := is_open and line[:1].isspace():
+        elif is_open := is_open and _continues(items[-1][1], line):
             items[-1] = items[-1][0], f"{items[-1][1]} {line.strip()}"
     return items
 

@@ -68,13 +68,21 @@ def gather(
     given: str | Mapping[str, Any] | None = None,
 ) -> dict[str, Variable]:
     found: dict[str, Variable] = {}
+
+    def add(later: dict[str, Variable]) -> None:
+        """A new value for a secret is a secret, also where it is given as bare text."""
+        for name, each in later.items():
+            found[name] = each._replace(secret=each.secret or (name in found and found[name].secret))
+
     for folder in _FOLDERS:
         for path in sorted((project / folder / "variables").glob("[!.]*.json")):
-            found |= _table(read_text(path, within=project), one_line(os.path.relpath(path)), owners=False)
-    found |= dict.fromkeys(policy.secrets, Variable(None, secret=True))
+            add(_table(read_text(path, within=project), one_line(os.path.relpath(path)), owners=False))
+    add(dict.fromkeys(policy.secrets, Variable(None, secret=True)))
     if file is not None:
-        found |= _table(read_text(Path(file)), one_line(os.fspath(file)), owners=True)
-    return found if given is None else found | _table(given, "--variables", owners=True)
+        add(_table(read_text(Path(file)), one_line(os.fspath(file)), owners=True))
+    if given is not None:
+        add(_table(given, "--variables", owners=True))
+    return found
 
 
 class Values:

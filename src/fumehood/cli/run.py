@@ -179,9 +179,12 @@ class Watcher:
         """A program that reads the last line finds a verdict there, even if nothing could start."""
         try:
             yield
-        except FumehoodError as error:
+        except BaseException as error:
             if self.agent:
-                self.emit(end_event(RunResult(status="error", summary=str(error))))
+                cause = (
+                    str(error) if isinstance(error, FumehoodError) else f"cut short: {type(error).__name__}"
+                )
+                self.emit(end_event(RunResult(status="error", summary=cause)))
             raise
 
 
