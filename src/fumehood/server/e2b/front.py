@@ -95,7 +95,8 @@ class Front:
             found, port = self._signer(request), daemon.ENVD_PORT
         else:
             return await self._lifecycle.answer(request, path)
-        held.enter_context(self._service.counted(found.hosted.tenant))
+        only_waits = port not in _OWN_PORTS or path[-1] in ("Connect", "WatchDir")
+        held.enter_context(self._service.counted(found.hosted.tenant, only_waits=only_waits))
         if port in _OWN_PORTS:
             return await daemon.answer(found, request, path)
         return await found.ports.forward(request, port)
@@ -103,7 +104,7 @@ class Front:
     async def _socket(self, socket: WebSocket) -> None:
         try:
             found, port = self._admitted(socket)
-            with self._service.counted(found.hosted.tenant):
+            with self._service.counted(found.hosted.tenant, only_waits=True):
                 await found.ports.join(socket, port)
         except FumehoodError:
             await socket.close()

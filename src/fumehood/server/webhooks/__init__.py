@@ -1,0 +1,1 @@
+"""Signed webhooks, each of which queues a task that the server's owner has laid down."""
