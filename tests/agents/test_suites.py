@@ -184,9 +184,7 @@ def test_a_step_in_english_goes_to_the_model_and_is_marked(app, model, signs_in,
             "a_test.md": "# Mixed\n- Sign in as qa with {{password}} and verify it\n- Verify the title is 'Home'"
         },
     )
-    result = cli(
-        "testmd", "run", "a_test.md", *app.flags, "--agent", "--headless", "--upload", "--result-path", "r.md"
-    )
+    result = cli("testmd", "run", "a_test.md", *app.flags, "--agent", "--headless", "--result-path", "r.md")
     assert net.plain_b.connections == 0
     *steps, end = map(json.loads, result.stdout.splitlines())
     assert [(each["step"], each["status"]) for each in steps] == [(1, "running")] * 3 + [
@@ -200,10 +198,7 @@ def test_a_step_in_english_goes_to_the_model_and_is_marked(app, model, signs_in,
         "steps_executed": 2,
         "provider": "local",
     }.items() <= end.items()
-    assert (
-        "model: ollama/tiny, on this machine" in result.stderr
-        and "this version has no upload" in result.stderr
-    )
+    assert "model: ollama/tiny, on this machine" in result.stderr
     assert "judged by the model" in (project / "r.md").read_text() and not (project / "Result.md").exists()
 
 

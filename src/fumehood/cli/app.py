@@ -43,6 +43,7 @@ _COMMANDS = {
     "mcp": "mcp",
     "serve": "serve",
     "token": "serve",
+    "connect": "connect",
     "demo": "demo",
 }
 NO, ERROR, COULD_NOT_RUN = 1, 2, 125

@@ -15,7 +15,14 @@ import click
 
 from fumehood.cli import summary, terminal
 from fumehood.cli.app import COULD_NOT_RUN
-from fumehood.cli.flags import chosen_policy, project_folder, project_for, sandbox_flags
+from fumehood.cli.flags import (
+    chosen_policy,
+    project_folder,
+    project_for,
+    sandbox_flags,
+    upload_flag,
+    uploader,
+)
 from fumehood.cli.output import say
 from fumehood.cli.prompt import Console, point_elsewhere
 from fumehood.errors import FumehoodError, UsageError
@@ -51,6 +58,7 @@ _TERMINAL_VARIABLES = ("TERM", "COLORTERM")
     type=click.IntRange(min=1),
     help="The harness's cap. Default: 20 million.",
 )
+@upload_flag
 @click.argument("command", nargs=-1, metavar="[--] [COMMAND]...")
 def exec_command(
     command: tuple[str, ...],
@@ -64,6 +72,7 @@ def exec_command(
     """Run a command, a shell or an agent in a fresh sandbox over a private copy of the project."""
     if workspace and no_workspace:
         raise UsageError("--workspace and --no-workspace contradict each other; drop one")
+    upload = uploader(flags)
     folder = project_folder(workspace)
     chosen, project = chosen_policy(policy, folder), None if no_workspace else project_for(workspace, flags)
     name, choices = flags.pop("harness"), {key: flags.pop(key) for key in ("subscription", "max_tokens")}
@@ -102,6 +111,7 @@ def exec_command(
         say(f"the model used {tokens:,} tokens, of at most {chosen.network.max_tokens:,}")
     for line in summary.after(store, run):
         say(line)
+    upload(run.id)
     if run.changes == "pending" and terminal.is_interactive():
         from fumehood.cli.offer import offer
 

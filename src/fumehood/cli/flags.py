@@ -74,3 +74,17 @@ def project_for(workspace: str | None, flags: Mapping[str, Any]) -> str | None:
 
 def chosen_policy(file: str | None, folder: str) -> Policy:
     return trusted_policy(Store(), folder) if file is None else Policy.load(file)
+
+
+upload_flag = click.option(
+    "--upload", is_flag=True, help="Send the masked run to the server that `fumehood connect` has named."
+)
+
+
+def uploader(flags: dict[str, Any]) -> Callable[[str], None]:
+    """Takes --upload out of the flags. The function is for a run that has ended."""
+    if not flags.pop("upload"):
+        return lambda _: None
+    from fumehood.cli.connect import target
+
+    return target(local_only=bool(flags.get("local_only"))).send_after

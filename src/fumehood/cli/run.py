@@ -12,10 +12,10 @@ from fumehood.agents import blocking
 from fumehood.agents.choice import Choice
 from fumehood.agents.outcome import RunResult, Step
 from fumehood.cli import summary
-from fumehood.cli.flags import chosen_policy, project_folder, sandbox_flags
+from fumehood.cli.flags import chosen_policy, project_folder, sandbox_flags, upload_flag, uploader
 from fumehood.cli.output import say, show
 from fumehood.cli.prompt import Console
-from fumehood.errors import FumehoodError, UsageError
+from fumehood.errors import FumehoodError
 from fumehood.record.store import Store
 from fumehood.sandbox.asynchronous import AsyncSandbox
 from fumehood.text import count, one_line
@@ -55,7 +55,7 @@ _RUN_FLAGS = (
     click.option("--cache-dir", metavar="DIR", help="Keep them there, and not in the state folder."),
     click.option("--headless", is_flag=True, help="The browser always is."),
     click.option("--dashboard", is_flag=True, help="This version has no dashboard."),
-    click.option("--upload", is_flag=True, help="This version has no upload."),
+    upload_flag,
 )
 _SIGNS = {"passed": ("ok  ", "green"), "failed": ("FAIL", "red"), "running": ("    ", None)}
 
@@ -111,11 +111,10 @@ class Watcher:
 
     def options(self, flags: dict[str, Any]) -> dict[str, Any]:
         """The flags, as the arguments of `run` and `run_tests`."""
-        if flags["upload"] and flags["local_only"]:
-            raise UsageError("--local-only forbids --upload; drop one")
-        for name in ("dashboard", "upload"):
-            if flags.pop(name):
-                say(f"this version has no {name}, so --{name} does nothing; the run stays in `fumehood runs`")
+        if flags.pop("dashboard"):
+            say(
+                "this version has no dashboard, so --dashboard does nothing; the run stays in `fumehood runs`"
+            )
         del flags["headless"]
         flags["policy"] = chosen_policy(flags["policy"], project_folder(flags["workspace"]))
         flags["cache"] = not flags.pop("no_cache")
@@ -197,8 +196,10 @@ def run_command(objective: str, agent: bool, **flags: Any) -> int:
     Exit codes: 0 passed, 1 failed, 2 error, 3 timeout. The time limit is 300 s unless given.
     """
     with (watcher := Watcher(agent=agent)).ending():
+        upload = uploader(flags)
         result = blocking.run(objective, **watcher.options(flags))
     watcher.ended(result)
+    upload(result.run)
     if agent:
         watcher.emit(end_event(result))
     return result.exit_code

@@ -7,7 +7,7 @@ import click
 from fumehood.agents.blocking import blocking
 from fumehood.agents.tasks import TaskResult, run_task
 from fumehood.cli import summary
-from fumehood.cli.flags import chosen_policy, project_folder, sandbox_flags
+from fumehood.cli.flags import chosen_policy, project_folder, sandbox_flags, upload_flag, uploader
 from fumehood.cli.output import say, show, show_json
 from fumehood.cli.prompt import Console
 from fumehood.cli.run import model_flags
@@ -75,6 +75,7 @@ def _sum_up(result: TaskResult) -> None:
 @click.option("--name", metavar="NAME", help="If the task is killed, the same command goes on with it.")
 @click.option("--artifacts", metavar="DIR", help="Write the report, the patch and the video there.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON, in place of the report.")
+@upload_flag
 @model_flags
 @sandbox_flags
 def task_command(
@@ -84,6 +85,7 @@ def task_command(
 
     Exit codes: 0 passed, 1 failed, 2 error, 3 timeout. The agent has 30 minutes unless --timeout is given.
     """
+    upload = uploader(flags)
     chosen = chosen_policy(policy, project := project_folder(workspace))
     flags["issue"] = _issue(flags["issue"])
     if flags["harness"]:
@@ -103,4 +105,5 @@ def task_command(
     result = run_task(request, chosen, project, **flags)
     show_json(result) if as_json else show(result.report.rstrip())
     _sum_up(result)
+    upload(result.run)
     return result.exit_code

@@ -7,6 +7,7 @@ import click
 from fumehood.agents import blocking
 from fumehood.agents.outcome import RunResult, SuiteResult
 from fumehood.agents.testfile import find_tests
+from fumehood.cli.flags import uploader
 from fumehood.cli.output import show
 from fumehood.cli.run import Watcher, end_event, run_flags
 
@@ -49,9 +50,12 @@ def run(paths: tuple[str, ...], agent: bool, **flags: Any) -> int:
             watcher.emit(end_event(result, "test_end"))
 
     with (watcher := Watcher(agent=agent)).ending():
+        upload = uploader(flags)
         alone = len(find_tests(paths)) == 1
         watcher.live = alone or flags["concurrency"] == 1
         suite = blocking.run_tests(paths, on_result=ended, **watcher.options(flags))
+    for result in suite.results:
+        upload(result.run)
     if agent:
         watcher.emit(end_event(suite.results[0]) if alone and suite.results else _whole(suite))
     elif not alone or not suite.results:

@@ -32,6 +32,7 @@ _MIGRATIONS = (
     CREATE TABLE events (run INTEGER NOT NULL, seq INTEGER NOT NULL, line BLOB NOT NULL, PRIMARY KEY (run, seq));
     CREATE TABLE trusted (path BLOB PRIMARY KEY, digest TEXT NOT NULL);
     """,
+    "ALTER TABLE runs ADD COLUMN expires REAL;",
 )
 FORMAT = len(_MIGRATIONS)
 _BUSY_SECONDS = 30

@@ -39,6 +39,7 @@ class Run(msgspec.Struct, frozen=True):
     events: int
     head: str
     size: int
+    expires: float | None = None  # an uploaded run has it, and no other
 
 
 def _run(row: sqlite3.Row) -> Run:
@@ -82,7 +83,7 @@ class Store:
         """By id, unique prefix, or "last"."""
         name = one_line(name)
         if name == "last":
-            found = self._select(f"WHERE {_SHOWN} LIMIT 1")
+            found = self._select(f"WHERE expires IS NULL AND {_SHOWN} LIMIT 1")
         else:
             found = self._select("WHERE substr(id, 1, ?) = ? LIMIT 2", len(name), name) if name else []
         if len(found) == 1:
@@ -130,13 +131,18 @@ class Store:
             db.execute("DELETE FROM events WHERE run = ?", (run.number,))
             db.execute("DELETE FROM runs WHERE number = ?", (run.number,))
 
+    def expire(self) -> None:
+        """Uploaded runs go by their own dates alone, and take no room from this machine's."""
+        for run in self._select("WHERE expires < ?", time.time()):
+            self.remove(run)
+
     def prune(self, keep: Keep, ending: str) -> None:
         """Drop the runs that ended longest ago, past any cap. Live ones and those with pending changes stay."""
         oldest = time.time() - keep.age if keep.age else 0
         newer = "OVER (ORDER BY ended IS NULL DESC, ended DESC)"
         ranked = f"SELECT number, row_number() {newer} AS place, sum(size) {newer} AS total FROM runs"
-        ranked += " WHERE status != 'warm'"
-        clause = f"""WHERE ended IS NOT NULL AND changes != 'pending' AND number IN (
+        ranked += " WHERE status != 'warm' AND expires IS NULL"
+        clause = f"""WHERE ended IS NOT NULL AND expires IS NULL AND changes != 'pending' AND number IN (
             SELECT number FROM ({ranked}) AS ranked
             WHERE place > ? OR total > ? UNION SELECT number FROM runs WHERE ended < ?) AND id != ?"""
         for run in self._select(clause, keep.runs, int(keep.size), oldest, ending):

@@ -24,7 +24,16 @@ def erase(store: Store, tenant: str, *, force: bool) -> dict[str, int]:
     for workspace in workspaces:
         workspace.remove()
     Templates(store.home).erase(tenant)
-    for kind in ("logins", "snapshots", "workspaces", "tokens", "saved-tools", "sequences", "evidence"):
+    for kind in (
+        "deliveries",
+        "logins",
+        "snapshots",
+        "workspaces",
+        "tokens",
+        "saved-tools",
+        "sequences",
+        "evidence",
+    ):
         if (folder := store.home / kind / tenant).exists():
             discard_folder(folder)
     for project in {run.project for run in runs if run.project}:

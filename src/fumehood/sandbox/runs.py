@@ -102,6 +102,7 @@ def open_store() -> Store:
     """The store, after winding up every run whose owner has died."""
     store = Store()
     kept.recover(store)
+    store.expire()
     live = _live(store)
     if others := set(os.listdir(live)) - _ours:
         with Lock(live):

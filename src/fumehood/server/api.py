@@ -76,12 +76,17 @@ Handler = Callable[[Ask], Awaitable[Any]]
 _H = TypeVar("_H", bound=Handler)
 
 
-async def _body(request: Request, kind: Any) -> Any:
+async def content_of(request: Request, most: int, remedy: str) -> bytes:
     data = bytearray()
     async for chunk in request.stream():
         data += chunk
-        if len(data) > wire.LARGEST_BODY:
-            raise TooLargeError(f"the request is over {Size(wire.LARGEST_BODY)}; send big content as a file")
+        if len(data) > most:
+            raise TooLargeError(f"the request is over {Size(most)}; {remedy}")
+    return bytes(data)
+
+
+async def _body(request: Request, kind: Any) -> Any:
+    data = await content_of(request, wire.LARGEST_BODY, "send big content as a file")
     try:
         return wire.loads(data or b"{}", kind)
     except ValueError as error:

@@ -11,11 +11,12 @@ from starlette.routing import Match
 
 from fumehood.errors import FumehoodError
 from fumehood.sandbox.remote import wire
-from fumehood.server import projects, runs, sandboxes
+from fumehood.server import projects, runs, sandboxes, uploads
 from fumehood.server.api import JSON, Api, refusal
 from fumehood.server.e2b.front import Front
 from fumehood.server.metrics import Metrics
 from fumehood.server.service import Service
+from fumehood.server.webhooks import routes as webhooks
 
 
 async def _refuse(_: Request, error: Exception) -> Response:
@@ -57,7 +58,7 @@ def create_app(service: Service) -> FastAPI:
         Api(service),
         Metrics(service),
     )
-    for part in (sandboxes, projects, runs):
+    for part in (sandboxes, projects, runs, uploads):
         part.add_routes(api)
     app.router.routes += api.router.routes
     app.openapi = functools.cache(lambda: _description(api))  # type: ignore[method-assign]
@@ -69,5 +70,7 @@ def create_app(service: Service) -> FastAPI:
     app.add_exception_handler(Exception, _fault)
 
     # Other fronts join here, each with `app.include_router(routes(service))`.
+    app.include_router(uploads.sweeping(service))
+    app.include_router(webhooks.routes(service))
 
     return app

@@ -30,6 +30,7 @@ class RunInfo(msgspec.Struct):
     ended: float | None
     exit_code: int | None
     events: int
+    expires: float | None  # of an uploaded run
 
 
 class _Page(msgspec.Struct):

@@ -9,8 +9,9 @@ import msgspec
 from fumehood.errors import PolicyError
 from fumehood.policy.base import Count, Section, Text
 from fumehood.policy.model import Policy, convert, read_file
-from fumehood.policy.units import Duration, Wait
+from fumehood.policy.units import Duration, Size, Wait
 from fumehood.record.tenants import OWNER, check_name
+from fumehood.server.webhooks.terms import Terms
 
 _Amount = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -22,6 +23,8 @@ class Tenant(Section, frozen=True):
     max_requests: Count = 1024  # under way at once
     max_snapshots: _Amount = 100
     max_workspaces: _Amount = 20
+    max_uploads: Size = Size(1 << 30)  # of all its uploaded runs together
+    keep_uploads: Duration = Duration(15 * 86400)
 
 
 class File(Section, frozen=True):
@@ -31,6 +34,7 @@ class File(Section, frozen=True):
     idle: Duration = Duration(600)  # without a request, after which a sandbox is ended
     grace: Wait = Wait(10)  # for requests under way at shutdown
     tenants: dict[str, Tenant] = {}
+    webhooks: dict[str, Terms] = {}
 
 
 class Settings:
