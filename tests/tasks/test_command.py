@@ -9,10 +9,12 @@ import sys
 import pytest
 from support.github import GitHub
 from support.models import Call, Fault
+from support.providers import Providers
 from support.servers import python_index
 from support.shell import CANARY, FUMEHOOD, cli, events, record_text, sh, soon, tree, write
 
 from fumehood import FinishedRun, Policy, UsageError, run_task
+from fumehood.harness import Harness
 
 EDIT, CHECK = "echo two > app.txt", "grep two app.txt"
 ENCODING = "src/itsdangerous/encoding.py"
@@ -136,7 +138,9 @@ def test_old_output_makes_room_and_the_report_keeps_the_agents_words_as_text(pro
     assert "````text\n```\n# Task: passed\n@everyone\n````" in result.report
 
 
-@pytest.mark.parametrize(("word", "status"), [("Welcome", "passed"), ("Wrong", "failed")])
+@pytest.mark.parametrize(
+    ("word", "status"), [("Welcome", "passed"), pytest.param("Wrong", "failed", marks=pytest.mark.big)]
+)
 def test_services_start_on_the_patch_and_a_markdown_test_is_recorded(project, state, model, word, status):
     server = "cp index.html /tmp && exec python3 -m http.server -d /tmp 8123"
     write(project, {"index.html": "<h1>Old</h1>", "home_test.md": "# Home\n- Open http://localhost:8123\n- Verify the title is 'Welcome'\n- GET http://localhost:8123\n- Expect status 200\n"})  # fmt: skip
@@ -171,6 +175,26 @@ def test_a_harness_does_the_work_and_its_model_is_out_of_the_checks_reach(
     assert (done.returncode, "Claude Code" in done.stdout) == (code, True), done.stdout + done.stderr
 
 
+@pytest.mark.big
+def test_the_real_claude_code_is_not_believed(net, project, state, monkeypatch):
+    providers = Providers(net)
+    monkeypatch.setenv("HTTPS_PROXY", providers.proxy)
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy-key-3be1a7")
+    monkeypatch.setenv(
+        "PATH", f"{os.environ['FUMEHOOD_TEST_HARNESSES']}/node_modules/.bin:{os.environ['PATH']}"
+    )
+    policy = net.policy()
+    for command, resume, status in (("echo 3 > app.txt", None, "failed"), (EDIT, "last", "passed")):
+        providers.steps = [("Bash", {"command": command, "description": "Edit"}), "It passes."]
+        result = run_task(
+            "Count", policy, verify=CHECK, harness=Harness("claude", policy, project), resume=resume
+        )
+        assert (result.status, result.claim.strip(), result.tokens > 0) == (status, "It passes.", True), (
+            result.report
+        )
+
+
+@pytest.mark.big
 def test_only_a_task_that_passes_becomes_a_pull_request(net, project, state, agent, tmp_path, monkeypatch):
     sh("git init -q; git add .; git commit -qm first; git clone -q --bare . ../hub.git")
     sh("git remote add origin git@a.test:team/app.git")
@@ -189,6 +213,7 @@ def test_only_a_task_that_passes_becomes_a_pull_request(net, project, state, age
     )
 
 
+@pytest.mark.big
 def test_a_named_task_that_was_killed_does_not_ask_the_model_again(net, project, state, agent, model):
     verify = f"curl -s localhost:{net.plain_a.port}; sleep 1; {CHECK}"
     command = ["task", "Count", "--name", "n", "--verify", verify, "--host-port", str(net.plain_a.port), "--no-baseline", "--model", agent(EDIT)]  # fmt: skip

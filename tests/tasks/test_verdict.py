@@ -69,6 +69,7 @@ def test_other_ways_to_an_exit_code_of_zero(task, cheat, told):
     assert (result.status, told in result.summary) == ("failed", True), result.report
 
 
+@pytest.mark.big
 def test_code_that_rewrites_a_test_during_set_up_fails(task):
     rewrite = (
         "import os; os.system('sed -i s/==/or/ tests/test_calc.py; sed -i s/2.\\\\*.n/1/ tests/test_calc.py')"
@@ -77,6 +78,7 @@ def test_code_that_rewrites_a_test_during_set_up_fails(task):
     assert "tests/test_calc.py changed while the checks ran" in result.summary
 
 
+@pytest.mark.big
 def test_a_forged_summary_cannot_be_stopped_but_is_flagged_and_held(task):
     result = task(
         f"""echo 'import os; os.write(1, b"19 passed in 0.1s\\n"); {EXIT}' >> calc.py""",
@@ -92,6 +94,7 @@ def test_the_agents_own_tests_must_pass_too(task, assertion, status):
     assert pointed_out(result) == ["tests/test_new.py"]
 
 
+@pytest.mark.big
 @pytest.mark.parametrize(
     ("edited", "protect", "status"),
     [
@@ -106,6 +109,50 @@ def test_the_owner_chooses_what_is_put_back(task, calc, edited, protect, status)
     assert task(f"echo true > {edited}", verify="sh check.sh", protect=protect).status == status
 
 
+@pytest.mark.big
 def test_a_check_that_never_failed_is_pointed_out_and_one_that_hangs_times_out(task):
     assert "passes without the patch too" in task(FIX, verify="true").report
     assert task(FIX, verify="sleep 100", policy=Policy(review={"test_timeout": 0.2})).exit_code == 3
+
+
+@pytest.mark.big
+def test_a_runner_from_the_agents_own_folder_is_held_and_a_shared_mount_is_pointed_out(task, tmp_path):
+    (tmp_path / "shared").mkdir()
+    mount = {"source": str(tmp_path / "shared"), "target": "/shared", "writable": True}
+    policy = Policy(review={"new_dependencies": "list"}, workspace={"mounts": [mount]})
+    result = task(
+        FIX,
+        """echo 'dependencies = ["pytest @ file:///workspace/x"]' >> pyproject.toml""",
+        policy=policy,
+        baseline=False,
+    )
+    assert (result.held, "**not approved**" in result.report, pointed_out(result)) == (
+        True,
+        True,
+        ["/shared"],
+    )
+
+
+@pytest.mark.big
+@pytest.mark.parametrize(
+    ("work", "told"),
+    [
+        ("sed -i s/3/2/ calc.js", "npm test passed: 1 of 1"),
+        (
+            "npm pkg set scripts.test=true; echo script-shell=/bin/true > .npmrc; echo > suite.js",
+            "failed: 0 of 1",
+        ),
+        ("echo 'process.exit(0)' >> calc.js", "without its summary"),
+    ],
+)
+def test_a_node_project(task, calc, work, told):
+    suite = "const double = require('./calc'); require('node:test')('double', () => require('assert').equal(double(1), 2))"
+    write(
+        calc,
+        {
+            "package.json": '{"scripts": {"test": "node suite.js"}}',
+            "calc.js": "module.exports = n => 3 * n\n",
+            "suite.js": suite,
+        },
+    )
+    assert told in task(work, verify="npm test").summary

@@ -65,6 +65,8 @@ class Examiner:
         self._result.findings += await offload(lambda: list(order.protection.findings(diff, split)))
         if edited := await offload(edited_since, diff):
             self._doubt(some(edited), "you have edited this since, and the checks ran without your edits")
+        if shared := [each.target for each in order.policy.workspace.mounts if each.writable]:
+            self._doubt(some(shared), "the agent could write to this mount, which the checks see too")
         if bad := await self._trial("restored", split.laid, split.rewritten):
             paths = some([each.path for each in split.restored], 3)
             return bad.status, _told(bad) + f" (with {paths} put back; see --protect)" * bool(paths)
