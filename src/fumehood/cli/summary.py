@@ -38,7 +38,7 @@ def beside_the_files(store: Store, run: Run, *, ignored: bool = True) -> Iterato
     """All that a run has changed and `apply` does not bring home."""
     for event in store.events(run, "changes") if run.changes != "discarded" else ():
         for reason, names in _by_reason(event["left"]).items():
-            yield f"not kept: {some(names)} ({reason})"
+            yield f"not among the changes: {some(names)} ({reason})"
         if event["behind"] and ignored:
             remedy = f"To bring one home: fumehood apply {run.id} --include PATH"
             yield f"ignored files changed, and stay behind: {some(event['behind'])}. {remedy}"

@@ -16,6 +16,11 @@ OWN_FILES = "/run/fumehood"  # the guest's code and the gateway's certificate
 Enforcement = Literal["enforced", "watched", "none"]
 
 
+def at_home(path: str) -> str:
+    """With a leading ~ as the sandbox's HOME."""
+    return HOME + path[1:] if path.partition("/")[0] == "~" else path
+
+
 @dataclass(frozen=True)
 class Volume:
     """A host path that the code compartment sees.

@@ -23,7 +23,7 @@ _MOST_CACHED = 1_000_000  # about 500 MB; the oldest go first
 
 
 class Embedder:
-    def __init__(self, folder: Path, cache: Path | None, tenant: str) -> None:
+    def __init__(self, folder: Path, cache: Path | None) -> None:
         # As built by its makers, the runtime reports to them from the moment that it loads.
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         import onnxruntime
@@ -45,10 +45,7 @@ class Embedder:
                 f"the model in {folder} does not run: {one_line(str(error))}; fetch it anew"
             ) from None
         self._cache = cache
-        # With the tenant in the key, how quickly a search ends tells nothing about another's files.
-        self._key = hashlib.sha256(
-            weights.read_bytes() + (folder / TOKENIZER).read_bytes() + tenant.encode()
-        ).digest()
+        self._key = hashlib.sha256(weights.read_bytes() + (folder / TOKENIZER).read_bytes()).digest()
 
     def embed(self, text: str) -> Vector:
         tokens = np.array([self._tokenizer.encode(text).ids], np.int64)

@@ -8,6 +8,8 @@ Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 22)]
 Tokens = Annotated[int, msgspec.Meta(ge=1)]
 Text = Annotated[str, msgspec.Meta(min_length=1, pattern=r"^[^\x00]*\Z")]
+STORED_NAME = r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}"  # it is also a file's
+STORED_NAME_RULE = "use up to 64 letters, digits and . _ @ -, starting with a letter or a digit"
 _T = TypeVar("_T")
 
 

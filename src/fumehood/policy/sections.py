@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 import msgspec
 
 from fumehood.policy import addresses, hosts
-from fumehood.policy.base import Count, Misfit, Port, Section, Text, Tokens
+from fumehood.policy.base import STORED_NAME, STORED_NAME_RULE, Count, Misfit, Port, Section, Text, Tokens
 from fumehood.policy.browsing import BrowserRules
 from fumehood.policy.hosts import HostPattern
 from fumehood.policy.lookup import LanguageServer, Search, check_servers
@@ -155,7 +155,7 @@ class TemplateService(Section, frozen=True):
 
 
 class Template(Section, frozen=True):
-    name: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}\Z")] | None = None
+    name: Text | None = None
     base: Text = "host"
     inputs: tuple[Text, ...] = ()
     root_setup: tuple[Text, ...] = ()
@@ -166,6 +166,8 @@ class Template(Section, frozen=True):
     services: dict[str, TemplateService] = {}
 
     def __post_init__(self) -> None:
+        if self.name and not re.fullmatch(STORED_NAME, self.name):
+            raise Misfit("name", STORED_NAME_RULE)
         if self.root_setup and self.base == "host":
             raise Misfit(
                 "root_setup", "the host's system is read-only inside; name an archive as base, or use setup"

@@ -3,15 +3,13 @@
 import re
 
 from fumehood.errors import UsageError
+from fumehood.policy.base import STORED_NAME, STORED_NAME_RULE
 from fumehood.text import one_line
 
 OWNER = "default"  # the tenant of all that names none
 
 
 def check_name(name: str, what: str) -> str:
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}", name):
-        raise UsageError(
-            f"{one_line(repr(name), 80)} cannot name a {what}; "
-            "use up to 64 letters, digits and . _ @ -, starting with a letter or a digit"
-        )
+    if not isinstance(name, str) or not re.fullmatch(STORED_NAME, name):
+        raise UsageError(f"{one_line(repr(name), 80)} cannot name a {what}; {STORED_NAME_RULE}")
     return name

@@ -1,12 +1,11 @@
 """What a booted sandbox is given before its first command."""
 
 import os
-import re
 from pathlib import Path
 
 from fumehood.gateway.boundary import Boundary
 from fumehood.gateway.job import Job
-from fumehood.isolation.backend import HOME, OWN_FILES, WORKSPACE, Machine
+from fumehood.isolation.backend import OWN_FILES, WORKSPACE, Machine, at_home
 from fumehood.isolation.egress import PROXY_ENVIRONMENT
 from fumehood.policy.base import plain
 from fumehood.policy.model import Policy
@@ -44,7 +43,7 @@ def furnish(home: Path, machine: Machine, workspace: Workspace, boundary: Bounda
 def environment(machine: Machine, boundary: Boundary, settings: Settings, launch: Launch) -> dict[str, str]:
     chosen = boundary.checked(launch.env | settings.policy.env | settings.env)
     if launch.path:
-        folders = (os.path.join(WORKSPACE, re.sub(r"^~(?=/|$)", HOME, each)) for each in launch.path)
+        folders = (os.path.join(WORKSPACE, at_home(each)) for each in launch.path)
         chosen["PATH"] = ":".join([*folders, chosen.get("PATH", machine.environment["PATH"])])
     whole = machine.environment | PROXY_ENVIRONMENT | QUIET_TOOLS | chosen | boundary.secrets.placeholders
     if settings.owner.tools:

@@ -26,6 +26,7 @@ def erase(store: Store, tenant: str, *, force: bool) -> dict[str, int]:
     Templates(store.home).erase(tenant)
     for kind in (
         "deliveries",
+        "embeddings",
         "logins",
         "snapshots",
         "workspaces",

@@ -98,8 +98,9 @@ class Lookup:
                 raise LookupFailed(
                     f"the model {folder} is where a sandbox's changes can land; move it out of there"
                 )
-            cache = state_home() / CACHE if session.policy.record.content else None
-            return Embedder(folder, cache, session.tenant)
+            # One for each tenant, so that how quickly a search ends tells nothing about another's files.
+            (own := state_home() / "embeddings" / session.tenant).mkdir(parents=True, exist_ok=True)
+            return Embedder(folder, own / CACHE if session.policy.record.content else None)
         except ImportError as error:
             raise LookupFailed(
                 f"searching by meaning needs {error.name}; install fumehood[embeddings]"

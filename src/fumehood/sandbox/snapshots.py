@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from msgspec.structs import replace
 
 from fumehood.errors import SandboxError, UsageError, WorkspaceError
-from fumehood.isolation.backend import OWN_FILES, WORKSPACE, Volume
+from fumehood.isolation.backend import OWN_FILES, WORKSPACE, Volume, at_home
 from fumehood.isolation.link import Channel
 from fumehood.policy.rules.job import private_sources
 from fumehood.record.home import remove_tree
@@ -91,6 +91,7 @@ class Snapshots:
 
     def _place(self, path: str) -> str:
         session = self._session
+        path = at_home(path)
         place = PurePosixPath(os.path.normpath(PurePosixPath(session.workspace.path, path)))
         if place.is_relative_to(WORKSPACE):
             place = session.workspace.path / place.relative_to(WORKSPACE)
