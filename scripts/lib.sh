@@ -19,23 +19,22 @@ need() {
     [ ${#missing[@]} = 0 ] || install_packages "${missing[@]}"
 }
 
-# The system's Python comes first, because every user can run it.
+# find_python VERSION: one that is installed where every user can run it comes first.
 find_python() {
     local candidate
-    for candidate in /usr/bin/python3 python3 python3.13 python3.12 python3.11; do
-        if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
-            "$candidate" -c 'import sys; print(sys.executable)'
-            return
-        fi
+    for candidate in {/usr/local/bin/,/usr/bin/,}"python$1"; do
+        "$candidate" -c 'import sys; print(sys.executable)' 2>/dev/null && return
     done
     return 1
 }
 
 # make_environment: .venv, with the locked versions and this checkout in it.
 make_environment() {
-    find_python >/dev/null || install_packages python3 python3-venv
-    python=$(find_python) || { echo "fumehood needs Python 3.11 or newer; install one" >&2; exit 2; }
+    local wanted python
+    wanted=$(cat .python-version)
     if [ ! -x .venv/bin/uv ]; then
+        python=$(find_python "$wanted" || find_python 3.15 || uv python find --no-project "$wanted" 2>/dev/null) ||
+            { echo "fumehood needs Python $wanted or newer. One way to get it: uv python install $wanted" >&2; exit 2; }
         "$python" -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
         "$python" -m venv --clear .venv
         .venv/bin/python -m pip install --quiet "$(grep -o '^uv==[^ ]*' requirements.lock)"

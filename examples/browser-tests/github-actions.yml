@@ -18,7 +18,7 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.12"
+          python-version: "3.15"
       - run: pip install -r requirements-dev.txt && fumehood setup --yes
       - name: Start the application
         run: |

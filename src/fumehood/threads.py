@@ -6,13 +6,10 @@ import contextlib
 import functools
 import threading
 from collections.abc import Awaitable, Callable
-from typing import Any, ParamSpec, TypeVar
-
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
+from typing import Any
 
 
-async def offload(work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
+async def offload[**P, T](work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """A thread cannot be stopped, so a cancelled caller waits for it: clean-up must not race with it."""
     call = functools.partial(work, *args, **kwargs)
     try:

@@ -95,7 +95,7 @@ def test_the_endpoint_takes_only_its_address_and_ends_with_the_browser():
         try:
             with connect(address):
                 return False
-        except (OSError, InvalidStatus):
+        except OSError, InvalidStatus:
             return True
 
     with Sandbox() as box:

@@ -75,7 +75,9 @@ def kept(run, kind):
 def named(pixel):
     """Lossy pictures come close to a colour, never exactly to it."""
     close = (
-        each for each in (RED, GREEN, BLUE, WHITE) if max(map(lambda a, b: abs(a - b), each, pixel)) < 12
+        each
+        for each in (RED, GREEN, BLUE, WHITE)
+        if max(map(lambda a, b: abs(a - b), each, pixel, strict=False)) < 12
     )
     return next(close, tuple(pixel))
 

@@ -149,9 +149,8 @@ JAVA = """public class Get { public static void main(String[] a) throws Exceptio
             id="requests",
         ),
         pytest.param(
-            "python3.13 -c 'import urllib.request as r, sys; print(r.urlopen(sys.argv[1]).status)' $URL",
+            "python -c 'import urllib.request as r, sys; print(r.urlopen(sys.argv[1]).status)' $URL",
             id="urllib",
-            marks=big,
         ),
         pytest.param(
             "node -e 'fetch(process.env.URL).then(r => console.log(r.status))'", id="node", marks=big
@@ -160,7 +159,7 @@ JAVA = """public class Get { public static void main(String[] a) throws Exceptio
     ],
 )
 def test_https_from(net, client, monkeypatch):
-    on_path(monkeypatch, VENV_BIN, os.path.dirname(os.environ.get("FUMEHOOD_TEST_PYTHON313", sys.executable)))
+    on_path(monkeypatch, VENV_BIN)
     with Sandbox(net.policy(allow=[net.a.place]), env={"URL": net.a.url}) as box:
         box.files.write("Get.java", JAVA)
         assert ok(box, client).strip() == "200"

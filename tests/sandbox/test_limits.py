@@ -54,7 +54,7 @@ def test_memory_is_shared_by_all_commands(limited):
 
 
 def test_memory_that_no_process_maps_counts_too(limited):
-    fill = "import os, time; fd = os.memfd_create(''); [os.write(fd, bytes(1 << 20)) for _ in range({})]; time.sleep({})"
+    fill = "import ctypes, os, time; fd = ctypes.CDLL(None).memfd_create(b'', 0); [os.write(fd, bytes(1 << 20)) for _ in range({})]; time.sleep({})"
     with limited(memory="200MiB") as box:
         ok(box, ["python3", "-c", fill.format(100, 0.2)])
         hit(box.exec(["python3", "-c", fill.format(400, 10)]), "memory")

@@ -93,7 +93,7 @@ class Assistant:
                 part.content = shortened(text, _KEPT_OF_OLD)
                 over -= len(text) - _KEPT_OF_OLD
 
-    async def _carry_out(self, calls: "list[ToolCallPart]") -> None:
+    async def _carry_out(self, calls: list[ToolCallPart]) -> None:
         """In order, since a model that asks for a save and a run in one turn means them so."""
         from pydantic_ai.messages import ModelRequest, ToolReturnPart
 
@@ -108,7 +108,7 @@ class Assistant:
             returned.content = reply.text
             self._emit("result", reply.text, tool=call.tool_name, failed=reply.failed)
 
-    async def _call(self, call: "ToolCallPart") -> Reply:
+    async def _call(self, call: ToolCallPart) -> Reply:
         arguments = call.args_as_dict()
         self._emit("call", tool=call.tool_name, arguments=arguments)
         return await self._toolbox.call(call.tool_name, arguments)

@@ -45,7 +45,7 @@ def _check_senses(choice: Choice, pieces: list[media.Piece]) -> None:
         raise UsageError(f"{choice} cannot be sent sound; drop --direct-audio, and use --whisper-model")
 
 
-def content(shown: media.Media, choice: Choice) -> list["UserContent"]:
+def content(shown: media.Media, choice: Choice) -> list[UserContent]:
     """For the next call. A picture or a sound follows its label."""
     from pydantic_ai.messages import BinaryContent
 

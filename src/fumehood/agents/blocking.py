@@ -2,18 +2,15 @@
 
 import functools
 from collections.abc import Callable, Coroutine
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from fumehood.agents import operations, runs
 from fumehood.sandbox.bridge import Bound
 
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
 
-
-def blocking(function: Callable[_P, Coroutine[Any, Any, _T]]) -> Callable[_P, _T]:
+def blocking[**P, T](function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
     @functools.wraps(function)
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
         future = Bound()._submit(function(*args, **kwargs))
         try:
             return future.result()

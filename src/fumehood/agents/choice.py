@@ -115,7 +115,7 @@ async def _ask_ollama(url: Url, path: str, body: object = None) -> dict[str, Any
         ) as client:
             reply = await client.request("GET" if body is None else "POST", f"{url}/api/{path}", json=body)
         found = reply.raise_for_status().json()
-    except (httpx2.HTTPError, ValueError):
+    except httpx2.HTTPError, ValueError:
         return {}
     return found if isinstance(found, dict) else {}
 
@@ -125,7 +125,7 @@ async def _installed(url: Url) -> dict[str, dict[str, Any]] | None:
     listed = await _ask_ollama(url, "tags")
     try:
         return {str(each["name"]): each for each in listed.get("models") or ()} if listed else None
-    except (KeyError, TypeError):  # something else has that port
+    except KeyError, TypeError:  # something else has that port
         return None
 
 

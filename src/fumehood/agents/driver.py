@@ -30,7 +30,7 @@ _JSON_PIECE = re.compile(rf'"(?:[^"\\]|\\.)*"|{PLACEHOLDER.pattern}')
 def _is_json(text: str) -> bool:
     try:
         json.loads(text)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return False
     return True
 
@@ -168,7 +168,7 @@ class Driver:
 
         return self.absolute(PLACEHOLDER.sub(part, template))
 
-    async def request(self, method: str, address: str, body: str) -> "httpx2.Response":
+    async def request(self, method: str, address: str, body: str) -> httpx2.Response:
         from fumehood.gateway.fetch import Fetcher
 
         session, url = self.box._session, await self.address(address)
@@ -191,7 +191,7 @@ class Driver:
             text = self.reply.text.removeprefix("\ufeff")
             if isinstance(found := _at(loads(text), path), dict | list):
                 found = _at(json.loads(text), path)  # within these, a number must stay one
-        except (ValueError, LookupError, TypeError, RecursionError):
+        except ValueError, LookupError, TypeError, RecursionError:
             raise Failed(f"the reply is not JSON with {one_line(path)} in it") from None
         return self.box.job.masker.value(found)
 

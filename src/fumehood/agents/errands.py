@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from fumehood.agents.bounds import bounded
 from fumehood.errors import UsageError
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from fumehood.agents.outcome import RunResult
     from fumehood.agents.runs import LoopOptions
 
-_T = TypeVar("_T")
 _AT_ONCE = 3  # each may start a browser
 
 
@@ -34,9 +33,9 @@ def _check_outside(box: AsyncSandbox, places: Sequence[str]) -> None:
             raise UsageError("this tool has a sandbox of its own, and cannot see yours; use browser_open")
 
 
-async def _send(
-    toolbox: Toolbox, places: Sequence[str], options: "LoopOptions", operation: Callable[..., Awaitable[_T]]
-) -> _T:
+async def _send[T](
+    toolbox: Toolbox, places: Sequence[str], options: LoopOptions, operation: Callable[..., Awaitable[T]]
+) -> T:
     """Under the policy of the toolbox's sandbox, and for no longer than that lasts."""
     box = toolbox.box
     box._session.check()
@@ -48,14 +47,14 @@ async def _send(
         started.append(other)
         toolbox.others.add(other)
 
-    async def work() -> _T:
+    async def work() -> T:
         owner = box._settings.owner
         inherited = {"job": box.job, "approver": owner.approver, "narrow": owner.narrow, "on_start": on_start}
         async with toolbox.kept(_turns):
             return await operation(policy=policy, **options | inherited)
 
     try:
-        return cast(_T, await bounded(box, Duration(float("inf")), work()))
+        return cast(T, await bounded(box, Duration(float("inf")), work()))
     finally:
         toolbox.others.difference_update(started)
 
@@ -64,7 +63,7 @@ def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def errands(**options: Unpack["LoopOptions"]) -> tuple[Tool, ...]:
+def errands(**options: Unpack[LoopOptions]) -> tuple[Tool, ...]:
     """Those that need a model are left out unless `options` name one."""
 
     @tool(read_only=True)
@@ -100,7 +99,7 @@ def errands(**options: Unpack["LoopOptions"]) -> tuple[Tool, ...]:
         """Have a browser agent do a task on these hosts only. It can return JSON that fits output_schema."""
         from fumehood.agents import operations
 
-        def run(**more: Any) -> Awaitable["RunResult"]:
+        def run(**more: Any) -> Awaitable[RunResult]:
             more["on_step"] = lambda step: report(f"Step {step.step}: {step.action}")
             return operations.run_browser_task(task, allowed_domains, output_schema, **more)
 

@@ -78,12 +78,12 @@ def _may_pass(error: Exception) -> bool:
 def _cost(choice: Choice, reply: ModelResponse) -> float | None:
     try:
         return 0.0 if choice.local else float(reply.usage.cost or reply.cost().total_price)
-    except (LookupError, ValueError):
+    except LookupError, ValueError:
         return None
 
 
 class Guarded(WrapperModel):
-    def __init__(self, wrapped: Model, choice: Choice, mind: "Mind") -> None:
+    def __init__(self, wrapped: Model, choice: Choice, mind: Mind) -> None:
         super().__init__(wrapped)
         self._choice = choice
         self._mind = mind

@@ -120,10 +120,10 @@ class Mind(Bound):
             return _HOSTED_CONTEXT
         return min(choice.context or self._context, self._context)
 
-    async def model(self) -> "Model":
+    async def model(self) -> Model:
         """pydantic-ai's model, guarded. Use it on one event loop."""
 
-        def build(choice: Choice, context: int) -> "Model":
+        def build(choice: Choice, context: int) -> Model:
             from fumehood.agents import providers
             from fumehood.agents.guarded import Guarded
 
@@ -133,7 +133,7 @@ class Mind(Bound):
         self._model = self._model or await offload(build, await self.choice(), await self.context())
         return self._model
 
-    async def agent(self, **settings: Any) -> "Agent[Any, Any]":
+    async def agent(self, **settings: Any) -> Agent[Any, Any]:
         """`settings` are those of pydantic-ai's Agent: instructions, tools, output_type and so on."""
         model = await self.model()
         from pydantic_ai import Agent
@@ -143,7 +143,7 @@ class Mind(Bound):
     async def ask(
         self,
         instructions: str,
-        parts: Sequence["UserContent"],
+        parts: Sequence[UserContent],
         schema: dict[str, Any],
         *,
         steer: dict[str, Any] | None = None,

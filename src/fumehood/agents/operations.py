@@ -110,7 +110,7 @@ def _already_fitting(page: Document, schema: dict[str, Any]) -> Any:
     try:
         whole, names = json.loads(page.text), schema["properties"]
         found = {name: whole[name] for name in names}
-    except (ValueError, LookupError, TypeError, RecursionError):
+    except ValueError, LookupError, TypeError, RecursionError:
         return None
     is_flat = not any(isinstance(each, dict | list) for each in found.values())
     return found if found and is_flat and not misfit(schema, found) else None

@@ -265,7 +265,7 @@ class Pilot:
             prompts.INSTRUCTIONS, parts, prompts.ACTION, steer=steer, most_tokens=_REPLY_TOKENS
         )
 
-    def _prompt(self, page: list[str]) -> list["UserContent"]:
+    def _prompt(self, page: list[str]) -> list[UserContent]:
         """The task stands last, where a small model heeds it. All else is labelled with its source."""
         stored = "\n".join(
             f"{key} = {one_line(value, 300)}" for key, value in self._driver.values.stored.items()

@@ -6,7 +6,6 @@ import hashlib
 import re
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
 
 import msgspec
 
@@ -14,7 +13,6 @@ from fumehood.agents.outcome import Failed
 from fumehood.browser.controls import Control
 from fumehood.text import one_line, some
 
-_T = TypeVar("_T")
 PATIENCE = 5.0  # seconds
 _REF = r"\]\((?:f\d+)?e\d+"
 _STATE = re.compile(rf'{_REF}(?:(?:"[^"\n]*"|[^")\n])*+|[^)\n]*+)\)|\[[^\n[]*\]\((?:end of )?frame\)')
@@ -68,7 +66,7 @@ def fingerprint(content: str) -> str:
     return hashlib.sha256(re.sub(_REF, "](", content).encode()).hexdigest()[:32]
 
 
-async def eventually(attempt: Callable[[], Awaitable[_T]]) -> _T:
+async def eventually[T](attempt: Callable[[], Awaitable[T]]) -> T:
     """Only for what looks and does not act."""
     deadline, pause = time.monotonic() + PATIENCE, 0.02
     while time.monotonic() < deadline:
@@ -134,7 +132,7 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True):
         ]
 
     @classmethod
-    def of(cls, control: Control, controls: Sequence[Control]) -> "Target":
+    def of(cls, control: Control, controls: Sequence[Control]) -> Target:
         target = cls(control.role, control.name, control.row if control.in_row else None)
         if len(target.alike(controls)) > 1:
             target = cls(control.role, control.name, control.row, control.after)

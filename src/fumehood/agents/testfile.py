@@ -157,7 +157,7 @@ def _settings(front: str, name: str) -> tuple[str | None, list[str]]:
         settings = (
             yaml.load(straight, yaml.BaseLoader) or {}
         )  # which makes nothing but text, lists and tables
-    except (yaml.YAMLError, RecursionError):
+    except yaml.YAMLError, RecursionError:
         settings = None
     if not isinstance(settings, dict):
         raise UsageError(f"{name}: the front matter is not valid YAML; write lines such as `version: 2`")

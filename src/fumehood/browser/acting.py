@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -18,7 +18,6 @@ from fumehood.policy.services import REFERENCE
 from fumehood.text import one_line
 
 Point = tuple[float, float]
-_T = TypeVar("_T")
 _PATIENCE_SECONDS = 1  # for an overlay to fade or a button to be enabled
 _DRAG_STEPS = 8
 _BUTTONS = {"left": 1, "right": 2, "middle": 4}
@@ -71,7 +70,7 @@ class Hands:
         self._tab.check()
         return self._tab.frames.of(ref)
 
-    async def _patiently(self, attempt: Callable[[], Awaitable[_T]]) -> _T:
+    async def _patiently[T](self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Only checks are repeated. Nothing has been done to the page when one fails."""
         deadline, pause = asyncio.get_running_loop().time() + _PATIENCE_SECONDS, 0.01
         while True:

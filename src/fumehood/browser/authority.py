@@ -33,7 +33,7 @@ def action_at(origin: str, **fields: Any) -> Action:
     try:
         parts = urlsplit(origin)
         host, port = hosts.parse_authority(parts.netloc, hosts.WEB_PORTS[parts.scheme])
-    except (ValueError, KeyError):
+    except ValueError, KeyError:
         return Action(
             kind="browser",
             compartment="browser",
@@ -68,7 +68,7 @@ class Authority:
         self._tabs: dict[str, Tab] = {}
         judge.describe, judge.illustrate = self._describe, self._illustrate
 
-    def expect(self, tab: "Tab", event: dict[str, Any]) -> None:
+    def expect(self, tab: Tab, event: dict[str, Any]) -> None:
         request = event["request"]
         self._expected.pop(key := (request["method"], request["url"][:4096]), None)
         self._expected[key] = tab, tab.frames.all.get(event.get("frameId", "")), str(event.get("type"))
@@ -76,7 +76,7 @@ class Authority:
             del self._expected[next(iter(self._expected))]
         self._news.set()
 
-    def _context(self, tab: "Tab", frame: "Frame | None", resource: str = "") -> PageContext:
+    def _context(self, tab: Tab, frame: Frame | None, resource: str = "") -> PageContext:
         self._tabs[tab.session] = tab
         return PageContext(
             tab.origin,
@@ -98,7 +98,7 @@ class Authority:
         known = self._expected.pop(key, None)
         return replace(action, page=self._context(*known)) if known else action
 
-    async def before_submitting(self, tab: "Tab") -> None:
+    async def before_submitting(self, tab: Tab) -> None:
         """A page that is waiting to navigate cannot be photographed, so an approval's picture is taken first."""
         if self._judge.can_ask and not self._is_free(action_at(tab.origin)):
             probe = replace(action_at(tab.origin), kind="http", method="POST", target="/")
@@ -108,7 +108,7 @@ class Authority:
             )
             self._pictures[tab.session] = await self._picture(tab) if may_ask else None
 
-    async def _picture(self, tab: "Tab") -> bytes | None:
+    async def _picture(self, tab: Tab) -> bytes | None:
         with contextlib.suppress(BrowserError, TimeoutError):
             async with asyncio.timeout(_PICTURE_SECONDS):
                 return await tab.safe_picture(dots=True)
@@ -124,7 +124,7 @@ class Authority:
             else action
         )
 
-    def forget(self, tab: "Tab") -> None:
+    def forget(self, tab: Tab) -> None:
         self._tabs.pop(tab.session, None)
         self._pictures.pop(tab.session, None)
 
@@ -134,7 +134,7 @@ class Authority:
         )
 
     async def permit(
-        self, permission: str, tab: "Tab", frame: "Frame | None", origin: str = "", **arguments: Any
+        self, permission: str, tab: Tab, frame: Frame | None, origin: str = "", **arguments: Any
     ) -> None:
         """For what only the browser does: "upload", "download", "clipboard", "script" and "secret"."""
         action = action_at(
@@ -158,7 +158,7 @@ class Authority:
         return names[0] if names else None
 
     async def release(
-        self, name: str, tab: "Tab", frame: "Frame", *, is_password: bool
+        self, name: str, tab: Tab, frame: Frame, *, is_password: bool
     ) -> tuple[str, dict[str, object]]:
         """The text to type, and what the page's side must check again as it types."""
         origin, secret = frame.origin, self._policy.secrets[name]

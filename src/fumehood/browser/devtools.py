@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import msgspec
 
@@ -12,7 +12,6 @@ from fumehood.text import one_line
 
 LARGEST_MESSAGE = 128 << 20
 _ANSWER_SECONDS = 30
-_T = TypeVar("_T")
 
 Listener = Callable[[str, dict[str, Any]], None]
 
@@ -40,7 +39,7 @@ class _Message(msgspec.Struct, rename="camel"):
 _decode = msgspec.json.Decoder(_Message).decode
 
 
-def checked(value: object, kind: type[_T]) -> _T:
+def checked[T](value: object, kind: type[T]) -> T:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError:
@@ -76,7 +75,7 @@ class DevTools:
     def _dispatch(self, data: bytes) -> None:
         try:
             message = _decode(data)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        except msgspec.DecodeError, UnicodeDecodeError, RecursionError:
             message = _lenient(data)
         if message.id is None:
             with contextlib.suppress(KeyError, TypeError, AttributeError, ValueError, IndexError):
@@ -134,5 +133,5 @@ def _lenient(data: bytes) -> _Message:
 
     try:
         return _decode(json.dumps(json.loads(data), ensure_ascii=False).encode(errors="replace"))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return _Message()

@@ -79,8 +79,8 @@ class Downloads:
 
     def hear(
         self,
-        browser: "Browser",
-        tab: "Tab | None",
+        browser: Browser,
+        tab: Tab | None,
         name: str,
         params: dict[str, Any],
         guest: Guest | None,
@@ -111,7 +111,7 @@ class Downloads:
         return f"it is over max_download of {most} under [browser], or all downloads are over the disk limit"
 
     async def _take(
-        self, browser: "Browser", tab: "Tab", guest: Guest, began: dict[str, Any], number: int
+        self, browser: Browser, tab: Tab, guest: Guest, began: dict[str, Any], number: int
     ) -> None:
         masker, ident, url = browser.masker, began["guid"], str(began.get("url"))
         name = _safe_name(masker.text(str(began.get("suggestedFilename"))))

@@ -54,7 +54,7 @@ class _Client:
             with contextlib.suppress(ConnectionClosed):
                 async for message in self._socket:
                     self._pass_on(msgspec.json.decode(message, type=_Call))
-        except (msgspec.DecodeError, RecursionError):
+        except msgspec.DecodeError, RecursionError:
             await self._socket.close(CloseCode.INVALID_DATA, "send DevTools calls: JSON with id and method")
         finally:
             writing.cancel()

@@ -7,14 +7,13 @@ import os
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from fumehood.browser.devtools import DevTools, ProtocolError, checked
 from fumehood.errors import BrowserError, StaleError
 
-_T = TypeVar("_T")
 WORLD = "fumehood"
 _MOST_ROOTS = 2000
 
@@ -47,7 +46,7 @@ class _Reply(msgspec.Struct):
 
 
 class Frame:
-    def __init__(self, devtools: DevTools, ident: str, parent: "Frame | None", prefix: str) -> None:
+    def __init__(self, devtools: DevTools, ident: str, parent: Frame | None, prefix: str) -> None:
         self.id = ident
         self.parent = parent
         self.prefix = prefix
@@ -70,7 +69,7 @@ class Frame:
     def shown_origin(self) -> str:
         return self.origin if "://" in self.origin[1:] else "no origin"
 
-    async def call(self, kind: type[_T], method: str, *arguments: object) -> _T:
+    async def call[T](self, kind: type[T], method: str, *arguments: object) -> T:
         """Raises ProtocolError if the document goes away meanwhile."""
         if self.context is None:
             raise ProtocolError("the frame has no document yet")
@@ -84,7 +83,7 @@ class Frame:
         )
         try:
             reply = msgspec.json.decode(answer["result"]["value"], type=_Reply)
-        except (KeyError, TypeError, msgspec.DecodeError):
+        except KeyError, TypeError, msgspec.DecodeError:
             detail = str(answer.get("exceptionDetails", {}).get("exception", {}).get("description", ""))[:300]
             raise BrowserError(
                 f"the page could not be read; try again, or open a new one ({detail!a})"

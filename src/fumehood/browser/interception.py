@@ -123,7 +123,7 @@ class Interception:
         try:
             request = checked(reported, _Request)
             action = action_of(request.head(0), self._judge.policies, "browser", None)
-        except (BadMessage, BrowserError):
+        except BadMessage, BrowserError:
             self._devtools.end(BrowserError("a page prefetched an unreadable address; open a new one"))
             return
         action = replace(action, secrets=self._secrets.typed_in(request.url.encode()))

@@ -42,7 +42,7 @@ class Key(NamedTuple):
     modifiers: int = 0
 
     @classmethod
-    def parse(cls, text: str) -> "Key":
+    def parse(cls, text: str) -> Key:
         """Such as "Enter", "a" or "Control+Shift+ArrowLeft"."""
         held, _, last = str(text)[:-1].rpartition("+")
         last += str(text)[-1:]

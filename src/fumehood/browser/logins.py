@@ -116,7 +116,7 @@ def read(home: Path, tenant: str, name: str) -> Login:
         raise _missing(tenant, name) from None
     except OSError as error:
         raise RecordError(f"cannot read {error.filename}: {error.strerror}; {remedy}") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except msgspec.DecodeError, UnicodeDecodeError, RecursionError:
         raise RecordError(f"the saved login {tenant}/{name} is damaged; {remedy}") from None
     if (login.tenant, login.name) != (tenant, name):
         raise RecordError(f"the file of {tenant}/{name} was saved for another tenant or name; {remedy}")
@@ -180,7 +180,7 @@ def _secrets(data: SiteData) -> Iterator[str]:
         yield from re.findall(_TOKEN_FIELD, item.value)  # sign-in libraries keep their tokens within JSON
 
 
-async def restore(browser: "Browser", login: Login, recorder: Recorder) -> None:
+async def restore(browser: Browser, login: Login, recorder: Recorder) -> None:
     """The guards go up before the first value goes in."""
     for value in set(_secrets(login.data)):
         if _SHORTEST_MASKED <= len(value) <= _LONGEST_MASKED:
@@ -192,7 +192,7 @@ async def restore(browser: "Browser", login: Login, recorder: Recorder) -> None:
 
 
 async def capture(
-    browser: "Browser", home: Path, tenant: str, name: str, origins: Sequence[str], expires: float | str
+    browser: Browser, home: Path, tenant: str, name: str, origins: Sequence[str], expires: float | str
 ) -> None:
     data = await site_data.take(browser, check_origins(origins))
     await offload(lambda: save(home, tenant, name, origins, expires, data))

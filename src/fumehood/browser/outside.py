@@ -74,7 +74,7 @@ def _place(endpoint: str) -> tuple[str, int]:
         parts = urlsplit(endpoint)
         usual = {"ws": 80, "wss": 443, **hosts.WEB_PORTS}[parts.scheme]
         return hosts.parse_authority(parts.netloc.rpartition("@")[2], usual)
-    except (ValueError, KeyError, AttributeError):
+    except ValueError, KeyError, AttributeError:
         raise UsageError(
             "the CDP endpoint is not a ws, wss, http or https address; give one like http://127.0.0.1:9222"
         ) from None
@@ -168,7 +168,7 @@ async def connect(
             )
         )
         raise refusal from None
-    except (FumehoodError, asyncio.CancelledError):
+    except FumehoodError, asyncio.CancelledError:
         devtools.end(BrowserError("the outside browser did not start; open a new page"))
         raise
     return browser

@@ -55,7 +55,7 @@ class SiteData(msgspec.Struct, frozen=True):
     cookies: list[Cookie]
     origins: list[Storage] = []
 
-    def within(self, origins: Sequence[str]) -> tuple["SiteData", list[str]]:
+    def within(self, origins: Sequence[str]) -> tuple[SiteData, list[str]]:
         """What belongs to these origins, and the places from which something was left out."""
         urls, cookies, left = [Url.parse(origin) for origin in origins], [], set()
         # Chromium keeps the last of two alike, and a host's own cookie should beat its parent's.
@@ -77,7 +77,7 @@ class SiteData(msgspec.Struct, frozen=True):
 
 
 @contextlib.asynccontextmanager
-async def _offline_tab(browser: "Browser") -> AsyncIterator["Tab"]:
+async def _offline_tab(browser: Browser) -> AsyncIterator[Tab]:
     """Only a document of an origin can reach its storage, so we answer this tab's requests with empty ones."""
     tab = await browser.new_tab()
 
@@ -101,7 +101,7 @@ async def _offline_tab(browser: "Browser") -> AsyncIterator["Tab"]:
         await tab.close()
 
 
-async def _run_at(tab: "Tab", origin: str, script: str) -> object:
+async def _run_at(tab: Tab, origin: str, script: str) -> object:
     main = tab.frames.main
     # The browser notes each request for the gateway, and no real one may be taken for this.
     await tab.navigate(f"{origin}/{os.urandom(8).hex()}", _VISIT_SECONDS)
@@ -121,7 +121,7 @@ def _for_chromium(cookie: Cookie) -> object:
     return {"path": cookie.path, **fields}
 
 
-async def put(browser: "Browser", data: SiteData) -> None:
+async def put(browser: Browser, data: SiteData) -> None:
     """Once, so that what a page changes later stays changed."""
     try:
         cookies = [_for_chromium(cookie) for cookie in data.cookies]
@@ -136,7 +136,7 @@ async def put(browser: "Browser", data: SiteData) -> None:
                 await _run_at(tab, storage.origin, script)
 
 
-async def take(browser: "Browser", origins: Sequence[str]) -> SiteData:
+async def take(browser: Browser, origins: Sequence[str]) -> SiteData:
     """Every cookie, and the storage of these origins."""
     async with _offline_tab(browser) as tab:
         stored = [Storage(each, checked(await _run_at(tab, each, _READ), list[Item])) for each in origins]

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -23,7 +23,6 @@ from fumehood.policy.browsing import BrowserRules
 from fumehood.record.recorder import Recorder
 from fumehood.text import one_line
 
-_T = TypeVar("_T")
 _LONGEST_RECORDED = 2000
 
 
@@ -71,7 +70,7 @@ class Steps:
         self._masker = tab.browser.masker
         self._dropped = ""
 
-    async def run(self, action: str, work: Callable[[], Awaitable[_T]], /, **arguments: object) -> _T:
+    async def run[T](self, action: str, work: Callable[[], Awaitable[T]], /, **arguments: object) -> T:
         """An action is on record before it is done, and is never done twice."""
         tab, ledger = self.tab, self._ledger
         async with tab.turn:

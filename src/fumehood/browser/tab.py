@@ -34,7 +34,7 @@ def check_url(url: str) -> None:
 
 
 class Tab:
-    def __init__(self, browser: "Browser", target: str, session: str, opener: "Tab | None") -> None:
+    def __init__(self, browser: Browser, target: str, session: str, opener: Tab | None) -> None:
         self.browser = browser
         self.devtools = browser.devtools
         self.session = session

@@ -56,7 +56,7 @@ class Still(NamedTuple):
     height: int
 
     @classmethod
-    def parse(cls, taken: float, webp: bytes) -> "Still | None":
+    def parse(cls, taken: float, webp: bytes) -> Still | None:
         """None unless it is a lossy WebP. The browser made it, so it may be anything."""
         at = 12
         # The picture follows at most a header, a colour profile and transparency.

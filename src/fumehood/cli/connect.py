@@ -74,7 +74,7 @@ def target(*, local_only: bool = False) -> Target:
         raise UsageError("--local-only forbids --upload; drop one")
     try:
         return msgspec.json.decode(_file().read_bytes(), type=Target)
-    except (FileNotFoundError, msgspec.DecodeError):
+    except FileNotFoundError, msgspec.DecodeError:
         raise UsageError("there is no server to upload to; name one with `fumehood connect URL`") from None
 
 

@@ -125,7 +125,7 @@ def exec_command(
 
 def _harness(
     name: str | None, policy: Policy, project: str | None, prompt: str | None, choices: dict[str, Any]
-) -> "Harness | None":
+) -> Harness | None:
     if name is None:
         if prompt is not None or any(choices.values()):
             raise UsageError(

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
@@ -10,8 +10,6 @@ from fumehood.errors import UsageError
 from fumehood.policy.model import Policy
 from fumehood.record.store import Store
 from fumehood.record.trust import trusted_policy
-
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 _POLICY_FLAGS = (
     click.option("--policy", metavar="FILE", help="Use and trust this file in place of fumehood.toml."),
@@ -45,13 +43,13 @@ _SANDBOX_FLAGS = (
 )
 
 
-def policy_flags(command: _F) -> _F:
+def policy_flags[F: Callable[..., Any]](command: F) -> F:
     for flag in reversed(_POLICY_FLAGS):
         command = flag(command)
     return command
 
 
-def sandbox_flags(command: _F) -> _F:
+def sandbox_flags[F: Callable[..., Any]](command: F) -> F:
     for flag in reversed(_SANDBOX_FLAGS):
         command = flag(command)
     return policy_flags(command)

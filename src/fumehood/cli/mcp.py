@@ -93,7 +93,7 @@ def mcp_command(
     return None
 
 
-def _service(bench: "OwnersBench", port: int | None, job: Job) -> Coroutine[Any, Any, None]:
+def _service(bench: OwnersBench, port: int | None, job: Job) -> Coroutine[Any, Any, None]:
     if port is None:
         from fumehood.mcp.streams import serve_stdio
 
@@ -113,7 +113,7 @@ def _url(port: int) -> str:
     return f"http://127.0.0.1:{port}/mcp"
 
 
-async def _until_stopped(bench: "OwnersBench", service: Coroutine[Any, Any, None]) -> None:
+async def _until_stopped(bench: OwnersBench, service: Coroutine[Any, Any, None]) -> None:
     stopped = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup

@@ -25,7 +25,7 @@ class Console:
         self._terminal = terminal
 
     @classmethod
-    def if_there(cls) -> "Console | None":
+    def if_there(cls) -> Console | None:
         try:
             terminal = os.open("/dev/tty", os.O_RDWR)
         except OSError:

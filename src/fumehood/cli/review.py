@@ -1,7 +1,7 @@
 """`fumehood review`."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
@@ -11,7 +11,6 @@ from fumehood.errors import UsageError
 from fumehood.policy.model import Policy
 from fumehood.workflows.review import Review
 
-_F = TypeVar("_F", bound=Callable[..., Any])
 _FLAGS = (
     click.option("--test", metavar="CMD", help="The test command, in place of the policy's."),
     click.option("--policy", metavar="FILE", help="Use and trust this file in place of fumehood.toml."),
@@ -25,7 +24,7 @@ _FLAGS = (
 )
 
 
-def review_flags(command: _F) -> _F:
+def review_flags[F: Callable[..., Any]](command: F) -> F:
     for flag in reversed(_FLAGS):
         command = flag(command)
     return command

@@ -4,7 +4,7 @@ import contextlib
 import json
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
@@ -20,7 +20,6 @@ from fumehood.record.store import Store
 from fumehood.sandbox.asynchronous import AsyncSandbox
 from fumehood.text import count, one_line
 
-_F = TypeVar("_F", bound=Callable[..., Any])
 _MODEL_FLAGS = (
     click.option(
         "--model", metavar="NAME", help="auto (the default), ollama/NAME, anthropic/NAME, openai/NAME, ..."
@@ -60,13 +59,13 @@ _RUN_FLAGS = (
 _SIGNS = {"passed": ("ok  ", "green"), "failed": ("FAIL", "red"), "running": ("    ", None)}
 
 
-def model_flags(command: _F) -> _F:
+def model_flags[F: Callable[..., Any]](command: F) -> F:
     for flag in reversed(_MODEL_FLAGS):
         command = flag(command)
     return command
 
 
-def run_flags(command: _F) -> _F:
+def run_flags[F: Callable[..., Any]](command: F) -> F:
     command = model_flags(sandbox_flags(command))
     for flag in reversed(_RUN_FLAGS):
         command = flag(command)

@@ -1,10 +1,10 @@
 """The installation's certificate authority. Only sandboxes trust it; its key never enters one."""
 
 import functools
-import os
 import ssl
 from pathlib import Path
 
+from fumehood.guest import linux
 from fumehood.record.home import building
 
 
@@ -36,7 +36,7 @@ def _context(folder: Path, root: bytes, host: str) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.set_alpn_protocols(["http/1.1"])
     context.num_tickets = 0
-    with open(os.memfd_create("certificate"), "wb", buffering=0) as file:  # OpenSSL reads only from paths
+    with open(linux.memory_file(b"certificate"), "wb", buffering=0) as file:  # OpenSSL reads only from paths
         file.write(certificates.issue(folder, root, host))
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", folder / "server.key")
     return context

@@ -1,4 +1,4 @@
-"""Makes certificates, with every extension that strict clients such as Python 3.13 demand."""
+"""Makes certificates, with every extension that strict clients such as Python demand."""
 
 import base64
 import hashlib

@@ -46,7 +46,7 @@ async def request(
                 if len(reply := reply + data) > largest:
                     break
             return head.status, reply
-    except (OSError, messages.BadMessage):
+    except OSError, messages.BadMessage:
         raise Unreachable(f"{action.origin} gave no valid answer") from None
     finally:
         connection.abort()

@@ -108,7 +108,7 @@ class Credentials:
         self._recorder.note("token", url=str(oauth2.token_url), status=status)
         try:
             token = msgspec.json.decode(body, type=_Token, strict=False)
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except msgspec.DecodeError, UnicodeDecodeError:
             token = None
         if status != 200 or token is None or not re.fullmatch(rf"[!-~]{{{SHORTEST},}}", token.access_token):
             raise SecretError(

@@ -34,7 +34,7 @@ class _ThroughGateway(httpx2.AsyncBaseTransport):
         try:
             connection.write(messages.encode_head(start, request.headers.raw) + await request.aread())
             return await _reply(connection)
-        except (OSError, messages.BadMessage):
+        except OSError, messages.BadMessage:
             raise BrowserError(f"{url.host} gave no valid answer; check its server") from None
         finally:
             connection.abort()

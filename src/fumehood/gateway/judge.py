@@ -93,7 +93,7 @@ class Judge:
         gone: asyncio.Future[None],
         known: Sequence[str] | None = None,
         load: Loader | None = None,
-    ) -> "Passage":
+    ) -> Passage:
         """Returns once the action is allowed, counted and on record. `known` addresses need no lookup."""
         action, decision = await self.settle(action, gone, load)
         if known is None:  # a lookup is itself a way out, so it comes second

@@ -37,7 +37,7 @@ class Names:
 
         try:
             query = dnslib.DNSRecord.parse(packet)
-        except (dnslib.DNSError, RecursionError):
+        except dnslib.DNSError, RecursionError:
             return None
         if len(query.questions) != 1:
             return None
@@ -56,5 +56,5 @@ class Names:
             )
         try:
             return bytes(reply.pack()), made_up
-        except (dnslib.DNSError, dnslib.DNSLabelError):
+        except dnslib.DNSError, dnslib.DNSLabelError:
             return None

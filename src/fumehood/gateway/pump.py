@@ -27,7 +27,7 @@ async def pump(
                     passage.receiving(len(data))
                 await sink.send(data)
             sink.write_end()
-        except (Refused, BadMessage, Unreachable):
+        except Refused, BadMessage, Unreachable:
             client.abort()
             server.abort()
         except ConnectionError:

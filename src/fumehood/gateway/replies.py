@@ -140,7 +140,7 @@ def without(data: bytes | bytearray, paths: Sequence[str], status: int) -> bytes
         document = _decode(data)
         _drop(document, "", tuple(f".{path}" for path in paths))
         return _encode(document)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except msgspec.DecodeError, UnicodeDecodeError, RecursionError:
         raise Unreachable(
             f"the reply, with status {status}, was withheld: it is not JSON, so drop_fields cannot be applied. "
             "The owner can list its type in content_types"

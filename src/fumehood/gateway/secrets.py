@@ -26,7 +26,7 @@ _LONGEST_JSON = 1 << 20
 def json_at(text: str, path: str) -> str:
     try:
         value = functools.reduce(operator.getitem, path.split("."), msgspec.json.decode(text))
-    except (msgspec.DecodeError, KeyError, TypeError, RecursionError):
+    except msgspec.DecodeError, KeyError, TypeError, RecursionError:
         value = None
     if not isinstance(value, str):
         raise SecretError(f"its source is not JSON with text at {path}; check json, or sign in again")
@@ -127,7 +127,7 @@ class Secrets:
     def typed_in(self, data: bytes) -> tuple[str, ...]:
         return tuple(name for name, known in self._typed.items() if known.finds(data))
 
-    def newer_than(self, old: "Secrets") -> list[str]:
+    def newer_than(self, old: Secrets) -> list[str]:
         """The secrets whose value `old` has never had."""
         return [name for name, (value, _) in self._values.items() if value not in old._ever.get(name, ())]
 

@@ -6,9 +6,8 @@ import re
 import socket
 import ssl
 from collections import deque
-from typing import TypeVar, cast
+from typing import cast
 
-_P = TypeVar("_P", bound=asyncio.BaseProtocol)
 _READ_AHEAD = 512 << 10  # beyond this, the sender waits
 _WRITE_BEHIND = 512 << 10
 HANDSHAKE_SECONDS = 30
@@ -57,7 +56,7 @@ class Stream:
         assert self._sock
         await asyncio.get_running_loop().sock_sendall(self._sock, data)
 
-    async def attach(self, protocol: _P, tls: ssl.SSLContext | None = None) -> _P:
+    async def attach[P: asyncio.BaseProtocol](self, protocol: P, tls: ssl.SSLContext | None = None) -> P:
         """Give the stream to `protocol`, whose transport then owns it."""
         assert self._sock
         sock, self._sock = self._sock, None
@@ -198,7 +197,7 @@ class Connection(asyncio.Protocol):
         elif not self.transport.is_closing():
             self.transport.write_eof()
 
-    async def join(self, other: "Connection") -> None:
+    async def join(self, other: Connection) -> None:
         """Pass bytes both ways until both sides have ended."""
         try:
             self._peer, other._peer = other, self

@@ -116,7 +116,7 @@ class Meter:
         """Whether this is a call's last word."""
         try:
             event = _decode(data)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        except msgspec.DecodeError, UnicodeDecodeError, RecursionError:
             return False
         holders = (event, event.message, event.response)
         usage = next(

@@ -23,7 +23,7 @@ def _stand_in(token: str) -> str:
     try:
         _, claims, _ = token.split(".")
         expiry = int(msgspec.json.decode(base64.urlsafe_b64decode(claims + "=="))["exp"])
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         return placeholder("token")
     return f"{_part({'alg': 'none'})}.{_part({'exp': expiry})}.{placeholder('token')}"
 
@@ -48,7 +48,7 @@ def split(reply: bytes | bytearray, field: str, masker: Masker) -> tuple[str, by
         if re.fullmatch(rf"[!-~]{{{SHORTEST},}}", token):
             masker.add(token)
             return token, msgspec.json.encode(_replaced(document, "", masker) | {field: _stand_in(token)})
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except ValueError, KeyError, TypeError, RecursionError:
         pass
     raise Unreachable(
         f"the reply was withheld: it is not JSON with a token in {field}; check trade in the policy"

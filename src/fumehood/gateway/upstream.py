@@ -44,7 +44,7 @@ def _company_roots(policies: Sequence[Policy]) -> str:
                 with open(path, "rb") as file:
                     pem = b"\n".join(re.findall(CERTIFICATE, file.read(4 << 20))).decode()
                 ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
-            except (ssl.SSLError, ValueError):
+            except ssl.SSLError, ValueError:
                 remedy = "convert it with `openssl x509 -inform der -in FILE -out ca.pem`"
                 raise PolicyError(f"{place} holds no PEM certificate; {remedy}") from None
             except OSError as error:
@@ -99,7 +99,7 @@ class Upstream:
             host, port = url.hostname or "", url.port or hosts.WEB_PORTS[url.scheme]
             if not host or url.scheme not in hosts.WEB_PORTS:
                 raise ValueError
-        except (ValueError, KeyError):
+        except ValueError, KeyError:
             raise Unreachable(f"the owner's {scheme.upper()}_PROXY is not an http or https URL") from None
         login = base64.b64encode(f"{unquote(url.username or '')}:{unquote(url.password or '')}".encode())
         headers = [(b"Proxy-Authorization", b"Basic " + login)] if url.username else []

@@ -11,7 +11,7 @@ from fumehood.policy.actions import Action
 
 _MOST_REMEMBERED = 100_000
 # Whoever makes requests on the owner's side can hear of each write among them, just before it is sent.
-follower: ContextVar[Callable[[Action, "Write"], None] | None] = ContextVar("follower", default=None)
+follower: ContextVar[Callable[[Action, Write], None] | None] = ContextVar("follower", default=None)
 
 
 class Write:

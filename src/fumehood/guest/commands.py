@@ -1,7 +1,5 @@
 """Starts commands, and finds everything that each of them started."""
 
-from __future__ import annotations
-
 import _socket
 import errno
 import fcntl
@@ -10,7 +8,7 @@ import resource
 import struct
 import termios
 
-from fumehood.guest import usage
+from fumehood.guest import linux, usage
 from fumehood.guest.link import Channel, Link, SocketChannel
 from fumehood.wire import frames
 
@@ -20,7 +18,6 @@ _RLIMIT_LOCKS = 10
 _FIRST_MARK = 1 << 40
 _HIDING = 0  # the owner of a process whose mark was never given out; it ends with any command
 _SIGKILL = 9
-_RESET_SIGNALS = [number for number in range(1, 32) if number not in (9, 19)]
 
 
 class Commands:
@@ -67,7 +64,7 @@ class Commands:
         self._running[pid] = ident
         self._link.done(ident)
 
-    def _pipes(self, ident: int, flags: int, theirs: list[int]) -> list[tuple[object, ...]]:
+    def _pipes(self, ident: int, flags: int, theirs: list[int]) -> list[tuple[int | bytes, int]]:
         stdin, sink = os.pipe() if flags & frames.STDIN else (os.open("/dev/null", os.O_RDONLY), -1)
         out, stdout = os.pipe()
         err, stderr = os.pipe()
@@ -80,17 +77,18 @@ class Commands:
             ours, side = (end.detach() for end in _socket.socketpair())
             theirs += side, os.dup(side)
             SocketChannel(self._link, ident + frames.SIDE_OFFSET, ours)
-        return [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(theirs)]
+        return [(fd, target) for target, fd in enumerate(theirs)]
 
-    def _terminal(self, ident: int, rows: int, columns: int, theirs: list[int]) -> list[tuple[object, ...]]:
+    def _terminal(
+        self, ident: int, rows: int, columns: int, theirs: list[int]
+    ) -> list[tuple[int | bytes, int]]:
         master, slave = os.openpty()
         theirs.append(slave)
         self._terminals[ident] = master
         _set_size(master, rows, columns)
         Channel(self._link, ident, os.dup(master), os.dup(master))
         # Opened by name after setsid, it becomes the controlling terminal.
-        opening = (os.POSIX_SPAWN_OPEN, 0, os.ttyname(slave), os.O_RDWR, 0)
-        return [opening, (os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_DUP2, 0, 2)]
+        return [(os.fsencode(os.ttyname(slave)), 0), (0, 1), (0, 2)]
 
     def release(self, ident: int) -> None:
         if ident in self._terminals:
@@ -175,12 +173,10 @@ def _find(name: bytes, path: bytes) -> bytes:
 
 
 def _start(
-    program: bytes, argv: list[bytes], environment: dict[bytes, bytes], actions: list[tuple[object, ...]]
+    program: bytes, argv: list[bytes], environment: dict[bytes, bytes], actions: list[tuple[int | bytes, int]]
 ) -> int:
     try:
-        pid = os.posix_spawn(
-            program, argv, environment, file_actions=actions, setsid=True, setsigdef=_RESET_SIGNALS
-        )
+        pid = linux.spawn_session(program, argv, [b"=".join(each) for each in environment.items()], actions)
     except OSError as error:
         if error.errno != errno.ENOEXEC or program == b"/bin/sh":
             raise

@@ -1,11 +1,10 @@
 """File operations, done inside so that a link can lead nowhere that a command could not go."""
 
-from __future__ import annotations
-
 import errno
 import os
 import stat
 
+from fumehood.guest import linux
 from fumehood.guest.link import Channel, Link
 from fumehood.wire import frames
 
@@ -82,7 +81,7 @@ class Files:
                 entries.append(_entry(os.path.join(path, name)))
             except FileNotFoundError:
                 pass  # removed meanwhile
-        fd = os.memfd_create("listing")
+        fd = linux.memory_file(b"listing")
         os.pwrite(fd, frames.join(*entries), 0)
         self._link.done(ident)
         Channel(self._link, ident, fd)

@@ -1,9 +1,10 @@
 """Linux's file events. One is queued before the call that caused it returns, so none can arrive late."""
 
-import ctypes
 import os
 import struct
 from collections.abc import Iterator
+
+from fumehood.guest.linux import libc
 
 _EVENT = struct.Struct("iIII")
 # Modify, attrib, close after writing, both halves of a move, create, delete; folders only, and no links.
@@ -14,15 +15,14 @@ _MOST_READS = 64  # enough for a full queue; a writer that never pauses must not
 
 class Inotify:
     def __init__(self) -> None:
-        self._libc = ctypes.CDLL(None)
-        self._fd: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._fd: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def add(self, folder: str) -> int:
         """Negative if the folder cannot be watched, as when the user's watches are used up."""
-        return int(self._libc.inotify_add_watch(self._fd, os.fsencode(folder), _MASK))
+        return int(libc.inotify_add_watch(self._fd, os.fsencode(folder), _MASK))
 
     def remove(self, watch: int) -> None:
-        self._libc.inotify_rm_watch(self._fd, watch)
+        libc.inotify_rm_watch(self._fd, watch)
 
     def fileno(self) -> int:
         return self._fd

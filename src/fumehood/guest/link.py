@@ -1,7 +1,5 @@
 """The guest's end of the control stream, and the channels that it carries."""
 
-from __future__ import annotations
-
 import _socket
 import errno
 import os

@@ -1,7 +1,5 @@
 """The supervisor's event loop."""
 
-from __future__ import annotations
-
 import select
 import time
 

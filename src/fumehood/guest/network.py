@@ -4,8 +4,6 @@ The host asks for the next connection, query or refusal when it is ready for one
 in the kernel's queues.
 """
 
-from __future__ import annotations
-
 import _socket
 import errno
 import os

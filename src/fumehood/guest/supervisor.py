@@ -4,16 +4,14 @@ It is handed a door, a socket on which each control stream arrives. The host can
 stream and send another; commands and channels carry on.
 """
 
-from __future__ import annotations
-
 import _signal  # type: ignore[import-not-found]
 import _socket
-import ctypes
 import errno
 import os
 import resource
 import struct
 
+from fumehood.guest import linux
 from fumehood.guest.commands import Commands
 from fumehood.guest.files import Files
 from fumehood.guest.link import Link
@@ -105,7 +103,7 @@ class Supervisor:
             self._requests[kind](ident, *(payload.split(b"\0") if payload else ()))
         except OSError as error:
             self._link.fail(ident, error)
-        except (ValueError, OverflowError, RecursionError, struct.error):
+        except ValueError, OverflowError, RecursionError, struct.error:
             self._link.fail(ident, OSError(errno.EINVAL, "bad request"))
 
     def _carry(self, kind: int, ident: int, payload: bytes) -> None:
@@ -125,7 +123,7 @@ class Supervisor:
 
 def main(transport: str) -> None:
     # Commands run as the same user. This keeps them from tracing us or taking our descriptors.
-    ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
+    linux.libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
     # The kernel drops a signal sent to a namespace's first process from inside, unless it has a handler.
     _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
     most_files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 65536)

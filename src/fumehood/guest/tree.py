@@ -35,7 +35,7 @@ def _tracked_though_ignored(root: str) -> set[str]:
     command = ["git", "ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]
     try:
         listed = subprocess.run(command, cwd=root, capture_output=True, timeout=30, check=False).stdout
-    except (OSError, subprocess.TimeoutExpired):
+    except OSError, subprocess.TimeoutExpired:
         return set()
     paths = os.fsdecode(listed).split("\0")
     return {*paths, *(path[: at + 1] for path in paths for at, letter in enumerate(path) if letter == "/")}

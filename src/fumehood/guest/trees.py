@@ -3,8 +3,6 @@
 It sees the files as commands do, whatever they are mounted from, so it is the same on every tier.
 """
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os

@@ -1,7 +1,5 @@
 """Reads what processes use from a proc filesystem. The host reads its own mount with the same code."""
 
-from __future__ import annotations
-
 import os
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")

@@ -80,7 +80,7 @@ def values_of(sign_ins: list[SignIn], variables: Mapping[str, str]) -> dict[str,
         path = os.path.expanduser(filled(value.file, variables))
         try:
             values[name] = json_at(Path(path).read_text("utf-8-sig"), value.json)
-        except (OSError, UnicodeDecodeError, SecretError):
+        except OSError, UnicodeDecodeError, SecretError:
             raise SecretError(f"{path} has no {value.json}; sign in again with the harness itself") from None
     return values
 

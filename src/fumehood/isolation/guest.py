@@ -200,7 +200,7 @@ class Guest:
         finally:
             channel.close()
 
-    async def read(self, path: str, *, kind: int = frames.READ) -> AsyncGenerator[bytes, None]:
+    async def read(self, path: str, *, kind: int = frames.READ) -> AsyncGenerator[bytes]:
         async with self._opened(kind, os.fsencode(path)) as channel:
             while data := await channel.read():
                 yield data

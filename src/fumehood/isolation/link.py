@@ -30,7 +30,7 @@ def _os_error(payload: bytes) -> OSError:
 class Channel:
     """A byte stream each way. It never holds more than one window of unread data."""
 
-    def __init__(self, link: "Link", ident: int) -> None:
+    def __init__(self, link: Link, ident: int) -> None:
         self.id = ident
         self.ended = False
         self.broken: OSError | None = None

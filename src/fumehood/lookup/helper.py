@@ -1,8 +1,6 @@
 """What this package needs from a sandbox."""
 
-from typing import Protocol, TypeVar
-
-_T = TypeVar("_T")
+from typing import Protocol
 
 
 class Helper(Protocol):
@@ -10,5 +8,5 @@ class Helper(Protocol):
 
     starts: int
 
-    async def ask(self, method: str, kind: type[_T], patience: float = ..., /, **arguments: object) -> _T:
+    async def ask[T](self, method: str, kind: type[T], patience: float = ..., /, **arguments: object) -> T:
         """The answer is masked and has the form of `kind`. Nothing else about it is to be believed."""

@@ -51,7 +51,7 @@ def fused(*rankings: list[int]) -> list[int]:
 
 
 class Search:
-    def __init__(self, index: Helper, load_model: Callable[[], "Embedder"]) -> None:
+    def __init__(self, index: Helper, load_model: Callable[[], Embedder]) -> None:
         self._index = index
         self._load_model = load_model
         self._embedder: Embedder | None = None
@@ -105,7 +105,7 @@ class Search:
                 raise WaitTimeout(f"the model has yet to read {left}; ask again, and it goes on")
 
 
-def _take_in(news: _News, embedder: "Embedder", vectors: "Vectors") -> None:
+def _take_in(news: _News, embedder: Embedder, vectors: Vectors) -> None:
     if news.added:
         numbers, paths, texts = zip(*news.added, strict=True)
         vectors.add(numbers, paths, embedder.passages(texts))

@@ -27,7 +27,7 @@ def fingerprint(name: str, arguments: Mapping[str, Any]) -> str:
 
 
 class Call:
-    def __init__(self, key: str, work: Callable[["Call"], Awaitable[Reply]]) -> None:
+    def __init__(self, key: str, work: Callable[[Call], Awaitable[Reply]]) -> None:
         self.key = key
         self.ticket = os.urandom(16).hex()  # names it in the state that a client sends back with answers
         self.names: set[str] = set()  # what its requests were called, where that is unique

@@ -1,6 +1,7 @@
 """MCP as lines of JSON: on our own standard streams, or on any pair."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any
@@ -58,7 +59,5 @@ async def serve_streams(box: AsyncSandbox, tools: Iterable[Tool], read: Read, wr
     `read` gives the client's next bytes, and none at the end. It ends then, or at a line of over 4 MiB.
     The client is never asked for an approval, and nothing that it sends can answer one.
     """
-    try:
+    with contextlib.suppress(OSError):  # the client has gone
         await serve_stdio(Bench(box, tools), _Lines(read, write))
-    except* OSError:
-        pass  # the client has gone

@@ -5,7 +5,6 @@ import os
 import site
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
@@ -17,7 +16,6 @@ from fumehood.sandbox.asynchronous import AsyncSandbox
 from fumehood.text import one_line
 from fumehood.threads import offload
 
-_T = TypeVar("_T")
 _SCRIPTS = Path(__file__).with_name("inside")
 _LARGEST_REPLY = "16MiB"  # two hours of speech take under one
 # Its run is removed at once, so its end must not push older runs out of the record.
@@ -35,7 +33,7 @@ class Decoder:
         self.box = box
         self._path = path
 
-    async def run(self, script: str, reply: type[_T], **arguments: object) -> _T:
+    async def run[T](self, script: str, reply: type[T], **arguments: object) -> T:
         """What comes back is as hostile as the file, so it is only ever parsed into `reply`."""
         result = await self.box.exec(
             [PYTHON, "-S", "-P", "-m", f"inside.{script}", msgspec.json.encode(arguments).decode()],
@@ -49,7 +47,7 @@ class Decoder:
             raise MediaError(one_line(result.message or last_line or crash, 500))
         try:
             return msgspec.json.decode(result.stdout_bytes, type=reply)
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except msgspec.DecodeError, UnicodeDecodeError:
             raise MediaError("its decoder gave a broken answer; save it again in another format") from None
 
     async def read(self, name: str, most: int) -> bytes:

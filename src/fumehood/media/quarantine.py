@@ -70,7 +70,7 @@ class Quarantine:
             held = msgspec.json.decode(note.read_bytes(), type=Held)
         except FileNotFoundError:
             return None
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except msgspec.DecodeError, UnicodeDecodeError:
             raise RecordError(f"{note} is damaged; remove its folder") from None
         if held.format > _FORMAT:
             raise RecordError(f"{note} was written by a newer fumehood; upgrade this one")

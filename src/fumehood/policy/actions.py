@@ -155,9 +155,9 @@ class Remedy(msgspec.Struct, frozen=True, omit_defaults=True):
 
     key: str  # such as network.allow
     value: Any
-    also: "Remedy | None" = None
+    also: Remedy | None = None
 
-    def parts(self) -> list["Remedy"]:
+    def parts(self) -> list[Remedy]:
         return [Remedy(self.key, self.value), *(self.also.parts() if self.also else ())]
 
     def __str__(self) -> str:

@@ -1,6 +1,6 @@
 """What every section of a policy is built from."""
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 
@@ -10,7 +10,6 @@ Tokens = Annotated[int, msgspec.Meta(ge=1)]
 Text = Annotated[str, msgspec.Meta(min_length=1, pattern=r"^[^\x00]*\Z")]
 STORED_NAME = r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}"  # it is also a file's
 STORED_NAME_RULE = "use up to 64 letters, digits and . _ @ -, starting with a letter or a digit"
-_T = TypeVar("_T")
 
 
 class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -30,7 +29,7 @@ def decode(kind: Any, value: object) -> object:
     return kind.parse(value)
 
 
-def table(value: object, kind: type[_T]) -> _T:
+def table[T](value: object, kind: type[T]) -> T:
     """For a type that is written either as a plain value or as a table."""
     try:
         return msgspec.convert(value, kind, dec_hook=decode)

@@ -30,7 +30,7 @@ def canonical(host: str) -> str:
         # Resolvers and browsers read a name that ends in a number as an address: 0x7f.1, 2130706433.
         if re.fullmatch(_NUMBER, name.rpartition(".")[2]):
             return socket.inet_ntoa(socket.inet_aton(name))
-    except (ValueError, OSError):
+    except ValueError, OSError:
         raise problem from None
     return name
 

@@ -3,7 +3,7 @@
 import os
 import tomllib
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import msgspec
 
@@ -14,7 +14,6 @@ from fumehood.policy.services import Service
 
 FILE_NAME = "fumehood.toml"
 LARGEST_FILE = 1 << 20
-_T = TypeVar("_T")
 
 
 def merge(base: Any, extra: Any) -> Any:
@@ -39,7 +38,7 @@ def read_file(path: str) -> str:
     return text
 
 
-def convert(document: object, kind: type[_T], source: str, text: str = "") -> _T:
+def convert[T](document: object, kind: type[T], source: str, text: str = "") -> T:
     try:
         return msgspec.convert(document, kind, dec_hook=decode)
     except msgspec.ValidationError as error:
@@ -94,7 +93,7 @@ class Policy:
             curly = any(quote in text for quote in "\u201c\u201d\u2018\u2019")
             hint = '; it has curly quotes, and TOML needs straight ones (")' if curly else ""
             raise PolicyError(f"{source} is not valid TOML: {error}{hint}") from None
-        except (RecursionError, ValueError):
+        except RecursionError, ValueError:
             raise PolicyError(f"{source} is nested too deeply, or holds a huge number") from None
         return cls.__new__(cls)._fill(document, source, os.path.abspath(base), text)
 

@@ -113,7 +113,7 @@ class Operation:
         spellings = (path, bare, (*bare, ""), (*bare[:-1], bare[-1].partition(".")[0]))
         return any(self.matches(method, spelling, re.IGNORECASE) for spelling in spellings)
 
-    def is_narrower_than(self, other: "Operation") -> bool:
+    def is_narrower_than(self, other: Operation) -> bool:
         """Then it is an exception that the owner has made to the other."""
         if other.has_terms or (self._open_ended and not other._open_ended):
             return False

@@ -96,7 +96,7 @@ class Payload:
             raise Ambiguous("its body is not marked as JSON")
         try:
             return json.loads(self._text(), object_pairs_hook=_no_repeats, parse_constant=_refuse)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             raise Ambiguous("its body is not valid JSON") from None
 
     @functools.cached_property
@@ -221,7 +221,7 @@ class Payload:
                     if isinstance(operation, language.OperationDefinitionNode):
                         types.add(operation.operation.value)
                         fields |= set(_root_fields(operation, fragments))
-            except (GraphQLError, RecursionError):
+            except GraphQLError, RecursionError:
                 raise Ambiguous("it is not valid GraphQL, or is too long") from None
         if not types:
             raise Ambiguous("it has no GraphQL operation")

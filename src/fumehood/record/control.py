@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from fumehood.errors import SandboxError
+from fumehood.guest import linux
 
 _ANSWER_SECONDS = 2
 
@@ -51,9 +52,9 @@ def end_by_force(home: Path, run: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         for pid, birth in map(str.split, (home / "live" / run / "handles").read_text().splitlines()):
             with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-                stack.callback(os.close, handle := os.pidfd_open(int(pid)))
+                stack.callback(os.close, handle := linux.open_process(int(pid)))
                 if _birth(int(pid)) == birth:  # or the number has gone to another process
-                    signal.pidfd_send_signal(handle, signal.SIGKILL)
+                    linux.kill_process(handle)
 
 
 def live_runs(home: Path) -> list[str]:
@@ -72,7 +73,7 @@ class Call:
             with address_in(home / "live" / run) as address:
                 sock.connect(address)
             sock.sendall(json.dumps(request).encode() + b"\n")
-        except (FileNotFoundError, ConnectionError):
+        except FileNotFoundError, ConnectionError:
             return  # its owner has died, and it with them
         self._owner = peer_of(sock)[0]
         self._replies = sock.makefile("rb")

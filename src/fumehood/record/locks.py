@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Self
 
-_held: set["Lock"] = set()
+_held: set[Lock] = set()
 
 
 class Lock:
@@ -26,7 +26,7 @@ class Lock:
     def if_free(cls, path: Path) -> Self | None:
         try:
             return cls(path, wait=False)
-        except (BlockingIOError, FileNotFoundError):
+        except BlockingIOError, FileNotFoundError:
             return None
 
     def fileno(self) -> int:

@@ -109,7 +109,7 @@ class Store:
         for line in self.lines(run, containing or f'"type":"{kind}'):
             try:
                 event = msgspec.json.decode(line, type=dict[str, Any])
-            except (msgspec.DecodeError, UnicodeDecodeError):
+            except msgspec.DecodeError, UnicodeDecodeError:
                 raise RecordError(f"run {run.id} has a damaged event; see `fumehood runs verify`") from None
             if event.get("type", "").startswith(kind):
                 yield event

@@ -64,7 +64,7 @@ class Diff:
         self._commits = commits
 
     @functools.cached_property
-    def additions(self) -> "list[Addition]":
+    def additions(self) -> list[Addition]:
         return self._commits(self.kept) if self._commits else []
 
     def exact(self, version: Version) -> bytes:

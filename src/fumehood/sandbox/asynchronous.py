@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from fumehood.sandbox.recovery import Recovery
 
 Command = str | Sequence[StrPath]
-_open: set["AsyncSandbox"] = set()
+_open: set[AsyncSandbox] = set()
 
 
 class AsyncSandbox(Bound):
@@ -138,7 +138,7 @@ class AsyncSandbox(Bound):
         await self._session.close()
 
     @on_loop
-    async def recover(self, **flags: Unpack[Options]) -> "Recovery[AsyncSandbox]":
+    async def recover(self, **flags: Unpack[Options]) -> Recovery[AsyncSandbox]:
         """After a breach: stop, keep the evidence, revoke, discard, and start a replacement with these `flags`."""
         from fumehood.sandbox.recovery import recover
 
@@ -253,7 +253,7 @@ class AsyncSandbox(Bound):
             await self._interpreter.interrupt()
 
     @functools.cached_property
-    def _lookup(self) -> "Lookup":
+    def _lookup(self) -> Lookup:
         from fumehood.sandbox.lookup import Lookup
 
         return Lookup(self._session)
@@ -263,18 +263,18 @@ class AsyncSandbox(Bound):
         self,
         query: str,
         *,
-        mode: "Mode | None" = None,
+        mode: Mode | None = None,
         path: StrPath = "",
         limit: int = 10,
         timeout: float = 300,
-    ) -> "list[Hit]":
+    ) -> list[Hit]:
         """The passages that fit best, as the files are now. Hybrid if the policy names a model, else keyword."""
         return await self._lookup.search(query, mode, path, limit, timeout)
 
     @on_loop
     async def inspect(
         self, path: StrPath, line: int | None = None, symbol: str | None = None, *, timeout: float = 120
-    ) -> "Inspection":
+    ) -> Inspection:
         """The type, declaration and usages of a symbol on a line, and the file's diagnostics."""
         return await self._lookup.inspect(path, line, symbol, timeout)
 

@@ -185,7 +185,7 @@ class Sandbox(Facade[AsyncSandbox]):
     refusals = blocking(AsyncSandbox.refusals)
     _recover = blocking(AsyncSandbox.recover)
 
-    def recover(self, **flags: Unpack[Options]) -> "Recovery[Sandbox]":
+    def recover(self, **flags: Unpack[Options]) -> Recovery[Sandbox]:
         """After a breach: stop, keep the evidence, revoke, discard, and start a replacement with these `flags`."""
         done = self._recover(**flags)
         return done.around(Sandbox._over(done.box))

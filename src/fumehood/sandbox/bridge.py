@@ -11,15 +11,12 @@ import os
 import resource
 import threading
 from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate
 
 import uvloop
 
 from fumehood.errors import SandboxError
 
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
-_B = TypeVar("_B", bound="Bound")
 _WORKERS = 64  # they mostly wait on disks; too few would let a big copy hold up the limits' sampling
 _MOST_FILES = 1 << 16
 
@@ -65,20 +62,20 @@ class Bound:
     def _is_inherited(self) -> bool:
         return self._loop is not _loop
 
-    def _submit(self, work: Coroutine[Any, Any, _T]) -> concurrent.futures.Future[_T]:
+    def _submit[T](self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         if self._is_inherited:
             work.close()
             raise SandboxError("this sandbox belongs to the process that forked this one; start one here")
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
 
-def on_loop(
-    method: Callable[Concatenate[_B, _P], Coroutine[Any, Any, _T]],
-) -> Callable[Concatenate[_B, _P], Coroutine[Any, Any, _T]]:
+def on_loop[B: Bound, **P, T](
+    method: Callable[Concatenate[B, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[B, P], Coroutine[Any, Any, T]]:
     """Lets any event loop await a method of a `Bound`."""
 
     @functools.wraps(method)
-    async def hop(self: _B, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+    async def hop(self: B, /, *args: P.args, **kwargs: P.kwargs) -> T:
         if asyncio.get_running_loop() is self._loop:
             return await method(self, *args, **kwargs)
         return await asyncio.wrap_future(self._submit(method(self, *args, **kwargs)))
@@ -86,28 +83,25 @@ def on_loop(
     return hop
 
 
-class Facade(Generic[_B]):
+class Facade[B: Bound]:
     """The blocking face of a `Bound`."""
 
-    def __init__(self, core: _B) -> None:
+    def __init__(self, core: B) -> None:
         self._core = core
 
 
-def blocking(
-    method: Callable[Concatenate[_B, _P], Coroutine[Any, Any, _T]],
-) -> Callable[Concatenate[Facade[_B], _P], _T]:
+def blocking[B: Bound, **P, T](
+    method: Callable[Concatenate[B, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Facade[B], P], T]:
     return wrapping(method, lambda result: result)
 
 
-_W = TypeVar("_W")
-
-
-def wrapping(
-    method: Callable[Concatenate[_B, _P], Coroutine[Any, Any, _T]], wrap: Callable[[_T], _W]
-) -> Callable[Concatenate[Facade[_B], _P], _W]:
+def wrapping[B: Bound, **P, T, W](
+    method: Callable[Concatenate[B, P], Coroutine[Any, Any, T]], wrap: Callable[[T], W]
+) -> Callable[Concatenate[Facade[B], P], W]:
     """Like `blocking`, for a method whose result needs a facade too."""
 
-    def call(self: Facade[_B], /, *args: _P.args, **kwargs: _P.kwargs) -> _W:
+    def call(self: Facade[B], /, *args: P.args, **kwargs: P.kwargs) -> W:
         # By name, because the core may be a stand-in for a server's.
         future = self._core._submit(getattr(self._core, method.__name__)(*args, **kwargs))
         try:

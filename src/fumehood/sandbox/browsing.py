@@ -38,7 +38,7 @@ class AsyncBrowser(Bound):
         self._spare: Tab | None = None
         self._starting = asyncio.Lock()
 
-    def _assembled(self) -> "tuple[Surroundings, Ledger]":
+    def _assembled(self) -> tuple[Surroundings, Ledger]:
         from fumehood.browser.authority import Authority
         from fumehood.browser.browser import Surroundings
         from fumehood.browser.chromium import VIEWPORT
@@ -87,7 +87,7 @@ class AsyncBrowser(Bound):
             if self._guest:
                 self._session.guest.background(self._session.stop_browser(self._guest, error))
 
-    async def _running(self) -> "Browser":
+    async def _running(self) -> Browser:
         async with self._starting:
             self._session.check()
             around, ledger = self._assembled()
@@ -111,7 +111,7 @@ class AsyncBrowser(Bound):
     async def _warm(self) -> None:
         self._spare = await (await self._running()).new_tab()
 
-    async def _launch(self, around: "Surroundings") -> "Browser":
+    async def _launch(self, around: Surroundings) -> Browser:
         from fumehood.browser import chromium, logins
         from fumehood.browser.browser import Browser
         from fumehood.browser.devtools import DevTools
@@ -143,7 +143,7 @@ class AsyncBrowser(Bound):
             await logins.restore(browser, login, session.recorder)
         return browser
 
-    def _page(self, tab: "Tab") -> AsyncPage:
+    def _page(self, tab: Tab) -> AsyncPage:
         from fumehood.browser.steps import Steps
 
         self._pages = {each: page for each, page in self._pages.items() if not each.error}
@@ -187,7 +187,7 @@ class AsyncBrowser(Bound):
         return [self._page(tab) for tab in tabs if tab is not self._spare]
 
     @on_loop
-    async def downloads(self) -> list["Download"]:
+    async def downloads(self) -> list[Download]:
         return list(self._parts[0].downloads.kept) if self._parts else []
 
     @on_loop

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from fumehood.errors import RecordError, UsageError, WorkspaceError
 from fumehood.isolation.guest import Entry, Guest
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from fumehood.sandbox.session import Session
     from fumehood.workspace.bundles import Addition, Runner
     from fumehood.workspace.homecoming import Outcome
-
-_T = TypeVar("_T")
 
 
 class ApplyOptions(TypedDict, total=False):
@@ -60,7 +58,7 @@ def _bring_home(kept: Kept, chosen: list[Change], options: ApplyOptions) -> Appl
     return _applied(Homecoming(kept).apply(chosen, arrivals, markers=markers, commits_wait=commits_wait))
 
 
-def added_by_commits(kept: Kept) -> "list[Addition]":
+def added_by_commits(kept: Kept) -> list[Addition]:
     """All text that the waiting commits add, also what a later one removes. With any, it starts a sandbox."""
     return [addition for arrival in kept.arrivals(_git_sandbox) for addition in arrival.additions]
 
@@ -73,12 +71,12 @@ def undo_run(kept: Kept, skip: Sequence[str] = ()) -> Applied:
     return _applied(Homecoming(kept).undo(skip))
 
 
-def _applied(outcome: "Outcome") -> Applied:
+def _applied(outcome: Outcome) -> Applied:
     plan, branches = outcome.plan, [branch.name for branch in outcome.branches]
     return Applied(sorted(plan.edits), plan.merged, plan.marked, plan.followed, branches, outcome.notes)
 
 
-def _git_sandbox(mounts: Mapping[str, str]) -> "AbstractContextManager[Runner]":
+def _git_sandbox(mounts: Mapping[str, str]) -> AbstractContextManager[Runner]:
     from fumehood.sandbox.gitbox import git_sandbox
 
     return git_sandbox(mounts)
@@ -119,7 +117,7 @@ class GuestTree:
         self._top = top
         self._loop = asyncio.get_running_loop()
 
-    def _wait(self, work: Coroutine[Any, Any, _T]) -> _T:
+    def _wait[T](self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     def list(self, folder: str, stamps: object = None) -> Sequence[Entry]:
@@ -162,14 +160,14 @@ def _report(changes: ChangeSet, blobs: Path, project: str | None) -> Changes:
     )
 
 
-def kept_of(session: "Session") -> Kept:
+def kept_of(session: Session) -> Kept:
     assert session.run
     if run := session.run.store.get(session.run.id):
         return Kept(session.run.store, run)
     raise RecordError(f"run {session.run.id} has been removed from the record")
 
 
-async def changes_of(session: "Session") -> Changes:
+async def changes_of(session: Session) -> Changes:
     run, workspace = session.run, session.workspace
     assert run
 

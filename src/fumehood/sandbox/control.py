@@ -26,7 +26,7 @@ STOPPED = "the run was stopped by `fumehood stop`"
 _serving: set[asyncio.Task[None]] = set()
 
 
-def listen(session: "Session") -> None:
+def listen(session: Session) -> None:
     """The socket lies in the state folder, which only the owner can enter and no sandbox can see."""
     assert session.run
     loop, listener = asyncio.get_running_loop(), socket.socket(socket.AF_UNIX)
@@ -52,7 +52,7 @@ def listen(session: "Session") -> None:
             session.stop(STOPPED)
 
 
-async def _serve(session: "Session", sock: socket.socket) -> None:
+async def _serve(session: Session, sock: socket.socket) -> None:
     is_owner = peer_of(sock)[1] == os.geteuid()
     reader, writer = await asyncio.open_unix_connection(sock=sock)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from typing import TypeVar
 
 import msgspec
 
@@ -14,7 +13,6 @@ from fumehood.sandbox.session import Session
 from fumehood.text import one_line
 from fumehood.wire import frames
 
-_T = TypeVar("_T")
 _LARGEST_REPLY = 16 << 20
 _PATIENCE = 300  # the longest step is the first walk through the workspace
 _ERRORS: dict[str, type[FumehoodError]] = {"usage": UsageError, "timeout": WaitTimeout}
@@ -35,9 +33,9 @@ class GuestHelper:
         self._process: AsyncProcess | None = None
         self._turn = asyncio.Lock()
 
-    async def ask(
-        self, method: str, kind: type[_T], patience: float = _PATIENCE, /, **arguments: object
-    ) -> _T:
+    async def ask[T](
+        self, method: str, kind: type[T], patience: float = _PATIENCE, /, **arguments: object
+    ) -> T:
         request = msgspec.json.encode([method, arguments]) + b"\n"
         await self._turn.acquire()
         # A caller who gives up leaves the exchange to finish, so that the index or the server is kept.
@@ -50,7 +48,7 @@ class GuestHelper:
                 raise _ERRORS.get(reply.kind, LookupFailed)(one_line(masker.text(reply.message), 1000))
             result = msgspec.json.decode(reply.result, type=kind)
             return msgspec.convert(masker.value(msgspec.to_builtins(result)), kind) if masker else result
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        except msgspec.DecodeError, UnicodeDecodeError, RecursionError:
             self._stop()
             raise LookupFailed(
                 f"the {self._module} inside gave no proper answer; ask again for a new one"

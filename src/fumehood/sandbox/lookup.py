@@ -78,7 +78,7 @@ class Lookup:
                 await self._session.guest.stat(whole)
         return whole[len(top) + 1 :]
 
-    def _model(self) -> "Embedder":
+    def _model(self) -> Embedder:
         session = self._session
         if not (model := session.policy.sections.search.model):
             raise UsageError(

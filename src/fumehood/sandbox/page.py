@@ -23,38 +23,38 @@ _USUAL_CAP = 8000
 class AsyncMouse(Bound):
     """By coordinates in the viewport, as in a screenshot. Nothing checks what lies there."""
 
-    def __init__(self, steps: "Steps") -> None:
+    def __init__(self, steps: Steps) -> None:
         super().__init__()
         self._steps = steps
 
-    async def _do(self, what: str, x: float, y: float, **more: Any) -> "Observation":
+    async def _do(self, what: str, x: float, y: float, **more: Any) -> Observation:
         return await self._steps.act(
             f"mouse.{what}", lambda: self._steps.hands.mouse(what, (x, y), **more), x=x, y=y
         )
 
     @on_loop
-    async def click(self, x: float, y: float, *, button: str = "left", count: int = 1) -> "Observation":
+    async def click(self, x: float, y: float, *, button: str = "left", count: int = 1) -> Observation:
         return await self._do("click", x, y, button=button, clicks=count)
 
     @on_loop
-    async def move(self, x: float, y: float) -> "Observation":
+    async def move(self, x: float, y: float) -> Observation:
         return await self._do("move", x, y)
 
     @on_loop
-    async def down(self, x: float, y: float, *, button: str = "left") -> "Observation":
+    async def down(self, x: float, y: float, *, button: str = "left") -> Observation:
         return await self._do("down", x, y, button=button)
 
     @on_loop
-    async def up(self, x: float, y: float, *, button: str = "left") -> "Observation":
+    async def up(self, x: float, y: float, *, button: str = "left") -> Observation:
         return await self._do("up", x, y, button=button)
 
     @on_loop
-    async def wheel(self, x: float, y: float, *, down: float = 0, right: float = 0) -> "Observation":
+    async def wheel(self, x: float, y: float, *, down: float = 0, right: float = 0) -> Observation:
         return await self._do("wheel", x, y, by=(right, down))
 
 
 class AsyncPage(Bound):
-    def __init__(self, steps: "Steps", stage: Callable[[Sequence[StrPath]], Awaitable[list[str]]]) -> None:
+    def __init__(self, steps: Steps, stage: Callable[[Sequence[StrPath]], Awaitable[list[str]]]) -> None:
         """`stage` copies files of the workspace into the browser's compartment."""
         super().__init__()
         self._steps = steps
@@ -73,25 +73,25 @@ class AsyncPage(Bound):
         return self._tab.status
 
     @on_loop
-    async def goto(self, url: str, *, timeout: float = 30) -> "Observation":
+    async def goto(self, url: str, *, timeout: float = 30) -> Observation:
         return await self._steps.goto(url, timeout)
 
     @on_loop
-    async def back(self) -> "Observation":
+    async def back(self) -> Observation:
         return await self._steps.act("back", self._steps.back)
 
     @on_loop
-    async def observe(self, page: int = 1, *, cap: int | None = _USUAL_CAP) -> "Observation":
+    async def observe(self, page: int = 1, *, cap: int | None = _USUAL_CAP) -> Observation:
         """What a person could see, as Markdown with refs. `cap` is in characters."""
         return await self._steps.observe(page, cap)
 
     @on_loop
-    async def find(self, text: str, *, role: str | None = None, most: int = 20) -> list["Match"]:
+    async def find(self, text: str, *, role: str | None = None, most: int = 20) -> list[Match]:
         """Searches the whole page, in any letter case. Controls and exact matches come first."""
         return await self._steps.find(text, role, most)
 
     @on_loop
-    async def controls(self) -> list["Control"]:
+    async def controls(self) -> list[Control]:
         """Every control of the page, with what tells it from the others."""
         return await self._steps.controls()
 
@@ -112,29 +112,29 @@ class AsyncPage(Bound):
     @on_loop
     async def click(
         self, ref: str, *, button: str = "left", count: int = 1, accept: bool | str = False
-    ) -> "Observation":
+    ) -> Observation:
         """`accept` answers a confirm() that this click opens with yes, or a prompt() with that text."""
         return await self._steps.act("click", lambda: self._hands.click(ref, button, count), accept, ref=ref)
 
     @on_loop
-    async def fill(self, ref: str, text: str) -> "Observation":
+    async def fill(self, ref: str, text: str) -> Observation:
         """Replace a field's text. "{{NAME}}" types that secret, where the policy binds it."""
         return await self._steps.act("fill", lambda: self._hands.fill(ref, text), ref=ref, text=text)
 
     @on_loop
-    async def type(self, text: str, ref: str | None = None) -> "Observation":
+    async def type(self, text: str, ref: str | None = None) -> Observation:
         """Key by key, where the focus is or into `ref`."""
         return await self._steps.act("type", lambda: self._hands.type(text, ref), ref=ref, text=text)
 
     @on_loop
-    async def select(self, ref: str, *options: str) -> "Observation":
+    async def select(self, ref: str, *options: str) -> Observation:
         """By label, or by value."""
         return await self._steps.act(
             "select", lambda: self._hands.select(ref, options), ref=ref, options=options
         )
 
     @on_loop
-    async def check(self, ref: str, checked: bool = True) -> "Observation":
+    async def check(self, ref: str, checked: bool = True) -> Observation:
         seen = await self._steps.act(
             "check", lambda: self._hands.check(ref, checked), ref=ref, checked=checked
         )
@@ -146,7 +146,7 @@ class AsyncPage(Bound):
         return seen
 
     @on_loop
-    async def press(self, key: str, ref: str | None = None, *, accept: bool | str = False) -> "Observation":
+    async def press(self, key: str, ref: str | None = None, *, accept: bool | str = False) -> Observation:
         """Such as "Enter" or "Control+a"."""
         from fumehood.browser.keys import Key
 
@@ -155,11 +155,11 @@ class AsyncPage(Bound):
         )
 
     @on_loop
-    async def hover(self, ref: str) -> "Observation":
+    async def hover(self, ref: str) -> Observation:
         return await self._steps.act("hover", lambda: self._hands.hover(ref), ref=ref)
 
     @on_loop
-    async def scroll(self, ref: str | None = None, *, down: float = 0, right: float = 0) -> "Observation":
+    async def scroll(self, ref: str | None = None, *, down: float = 0, right: float = 0) -> Observation:
         """By pixels, the page or the box around `ref`. With no distance: to `ref`, or down a screen."""
         down = down or (0 if ref or right else 650)
         return await self._steps.act(
@@ -167,20 +167,20 @@ class AsyncPage(Bound):
         )
 
     @on_loop
-    async def drag(self, source: "str | Point", target: "str | Point") -> "Observation":
+    async def drag(self, source: str | Point, target: str | Point) -> Observation:
         """Each is a ref or a point."""
         return await self._steps.act(
             "drag", lambda: self._hands.drag(source, target), source=source, target=target
         )
 
     @on_loop
-    async def upload(self, ref: str, *paths: StrPath) -> "Observation":
+    async def upload(self, ref: str, *paths: StrPath) -> Observation:
         """Give a file input these files of the sandbox, and no others."""
         if not all(isinstance(path, str | os.PathLike) for path in paths):
             raise UsageError('give each file as an argument of its own: upload(ref, "a.txt", "b.txt")')
         names = [str(path) for path in paths]
 
-        async def attach() -> "Frame":
+        async def attach() -> Frame:
             frame = self._hands.frame_of(ref)
             await self._tab.browser.authority.permit("upload", self._tab, frame, files=names)
             return await self._hands.upload(ref, await self._stage(paths))
@@ -188,7 +188,7 @@ class AsyncPage(Bound):
         return await self._steps.act("upload", attach, ref=ref, files=names)
 
     @on_loop
-    async def download(self, ref: str, *, timeout: float = 300, accept: bool | str = False) -> "Download":
+    async def download(self, ref: str, *, timeout: float = 300, accept: bool | str = False) -> Download:
         """Click, and wait for the file. It is kept with the run; `box.files.upload` brings it into the workspace."""
         from fumehood.browser.acting import check_seconds
 
@@ -210,7 +210,7 @@ class AsyncPage(Bound):
     @on_loop
     async def wait(
         self, text: str | None = None, *, gone: str | None = None, url: str | None = None, timeout: float = 10
-    ) -> "Observation":
+    ) -> Observation:
         """Until the page shows `text`, no longer shows `gone`, and its address contains `url`."""
         return await self._steps.wait(text, gone, url, timeout)
 

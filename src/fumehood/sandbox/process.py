@@ -36,10 +36,10 @@ class Overseer(Protocol):
 
     def count_output(self, size: int) -> None: ...
 
-    async def command_ended(self, process: "AsyncProcess", code: int) -> None:
+    async def command_ended(self, process: AsyncProcess, code: int) -> None:
         """May still blame a limit."""
 
-    def record_end(self, process: "AsyncProcess", result: Result) -> None: ...
+    def record_end(self, process: AsyncProcess, result: Result) -> None: ...
 
     def abort(self, error: FumehoodError) -> None: ...
 
@@ -310,7 +310,7 @@ def to_argv(command: str | Sequence[str | os.PathLike[str]], shell: str) -> list
             os.fsdecode(os.fsencode(word))
             for word in ([shell, "-c", command] if isinstance(command, str) else command)
         ]
-    except (TypeError, UnicodeEncodeError):
+    except TypeError, UnicodeEncodeError:
         raise UsageError("a command is valid text for the shell, or a list of such strings") from None
     if not argv or not argv[0]:
         raise UsageError("the command is empty; name a program")

@@ -3,7 +3,7 @@
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from fumehood.errors import FumehoodError, SandboxError
 from fumehood.record.home import building
@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from fumehood.sandbox.asynchronous import AsyncSandbox
     from fumehood.sandbox.options import Options
 
-_B = TypeVar("_B")
-_C = TypeVar("_C")
 _STOPPED = "the run was stopped after a breach"
 # Each of these could bring back what the breached run has written, or a login that it has used.
 _LEFT_OUT = {
@@ -28,14 +26,14 @@ _LEFT_OUT = {
 
 
 @dataclass(frozen=True)
-class Recovery(Generic[_B]):
-    box: _B  # the replacement, which has started; it is yours to close
+class Recovery[B]:
+    box: B  # the replacement, which has started; it is yours to close
     evidence: Path
     revoked: list[str]
     reissued: list[str]  # the secrets for which the replacement has got a new value
     to_do: list[str]  # what is left for a person
 
-    def around(self, box: _C) -> "Recovery[_C]":
+    def around[C](self, box: C) -> Recovery[C]:
         return Recovery(box, self.evidence, self.revoked, self.reissued, self.to_do)
 
 
@@ -66,7 +64,7 @@ def _record(kept: Kept, **fields: object) -> None:
     log.commit()
 
 
-async def _contain(box: "AsyncSandbox") -> dict[str, str | None]:
+async def _contain(box: AsyncSandbox) -> dict[str, str | None]:
     """Its job's other sandboxes have shared its data and its grants, so they stop too."""
     session = box._session
     for stop in list(box.job.stoppers):
@@ -77,7 +75,7 @@ async def _contain(box: "AsyncSandbox") -> dict[str, str | None]:
     return session.revoked or await offload(session.boundary.secrets.revoke)
 
 
-async def _replace(box: "AsyncSandbox", changed: "Options") -> "AsyncSandbox":
+async def _replace(box: AsyncSandbox, changed: Options) -> AsyncSandbox:
     session, (policy, backend, given) = box._session, box._given
     flags: dict[str, Any] = {name: value for name, value in given.items() if name not in _LEFT_OUT}
     flags |= {"job": box.job, "tenant": session.tenant, "template": session.start.template, **changed}
@@ -89,7 +87,7 @@ async def _replace(box: "AsyncSandbox", changed: "Options") -> "AsyncSandbox":
     return new
 
 
-async def recover(box: "AsyncSandbox", changed: "Options") -> "Recovery[AsyncSandbox]":
+async def recover(box: AsyncSandbox, changed: Options) -> Recovery[AsyncSandbox]:
     outcomes = await _contain(box)
     kept = await offload(kept_of, box._session)
     evidence = await offload(_seal, kept)

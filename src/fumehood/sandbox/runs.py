@@ -31,7 +31,7 @@ class LiveRun:
         _ours.add(run)
 
     @classmethod
-    def begin(cls, store: Store) -> "LiveRun":
+    def begin(cls, store: Store) -> LiveRun:
         run, live = os.urandom(6).hex(), _live(store)
         with Lock(live, shared=True):  # or the folder could be taken for abandoned before it is locked
             (live / run).mkdir(mode=0o700)
@@ -116,6 +116,6 @@ def open_store() -> Store:
                     None,
                     reason="fumehood was ended before it could finish",
                 )
-            except (OSError, FumehoodError):
+            except OSError, FumehoodError:
                 continue  # its files stay for the next try; other work must not wait on it
     return store

@@ -23,7 +23,7 @@ def last_words(process: AsyncProcess) -> str:
     return "".join(f"\n  | {harmless(line)}" for line in lines)
 
 
-async def launch(session: "Session", command: str) -> AsyncProcess:
+async def launch(session: Session, command: str) -> AsyncProcess:
     """Of its output only the end is kept, so it may run and talk for as long as it likes."""
     argv = [session.machine.shell, "-c", command]
     process = await session.spawn(argv, CommandLimits(), flags=frames.MERGE, keep_output=False)
@@ -36,7 +36,7 @@ async def launch(session: "Session", command: str) -> AsyncProcess:
     return process
 
 
-async def _ready(session: "Session", service: TemplateService) -> None:
+async def _ready(session: Session, service: TemplateService) -> None:
     if service.port:
         await ports.wait_for_port(session, service.port, float("inf"))
     pause = 0.01
@@ -49,7 +49,7 @@ async def _failed(process: AsyncProcess) -> None:
         await asyncio.Future()
 
 
-async def start(session: "Session", name: str, written: object) -> None:
+async def start(session: Session, name: str, written: object) -> None:
     service = convert(written, TemplateService, f"the service {name}")
     process = await launch(session, service.command)
     ready, failed = asyncio.create_task(_ready(session, service)), asyncio.create_task(_failed(process))

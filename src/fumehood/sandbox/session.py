@@ -234,7 +234,7 @@ class Session:
             self.abort(RecordError(f"a private-data mark could not be stored: {error}"))
 
     @functools.cached_property
-    def snapshots(self) -> "Snapshots":
+    def snapshots(self) -> Snapshots:
         from fumehood.sandbox.snapshots import Snapshots
 
         return Snapshots(self)

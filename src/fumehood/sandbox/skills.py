@@ -44,7 +44,7 @@ class AsyncSkills(Bound):
                 folders += [f"{shelf}/{each.name}" for each in entries]
         return folders
 
-    async def _survey(self, wanted: str = "") -> "tuple[dict[str, Skill], dict[str, str]]":
+    async def _survey(self, wanted: str = "") -> tuple[dict[str, Skill], dict[str, str]]:
         """The skills, of which only `wanted` keeps its instructions, and the problems."""
         from fumehood.lookup.skills import FILE, parse
 
@@ -72,7 +72,7 @@ class AsyncSkills(Bound):
         return skills, problems
 
     @on_loop
-    async def list(self) -> "Sequence[Skill]":
+    async def list(self) -> Sequence[Skill]:
         """Each one's name, description and folder."""
         return sorted((await self._survey())[0].values())
 
@@ -82,7 +82,7 @@ class AsyncSkills(Bound):
         return (await self._survey())[1]
 
     @on_loop
-    async def load(self, name: str) -> "Skill":
+    async def load(self, name: str) -> Skill:
         """With its instructions, and the names of its other files."""
         skills, problems = await self._survey(name)
         if name not in skills:
@@ -120,7 +120,7 @@ class AsyncSkills(Bound):
     @on_loop
     async def save(
         self, name: str, description: str, instructions: str, files: Mapping[str, str | bytes] = {}
-    ) -> "Skill":
+    ) -> Skill:
         """Keep a skill in the named workspace. One of that name is replaced, and its other files stay."""
         from fumehood.lookup.skills import FILE, compose, parse
 

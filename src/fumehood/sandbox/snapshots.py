@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Callable, Coroutine
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec.structs import replace
 
@@ -30,7 +30,6 @@ from fumehood.workspace.survey import SMALL_BYTES, SMALL_FILES
 if TYPE_CHECKING:
     from fumehood.sandbox.session import Session
 
-_T = TypeVar("_T")
 _START = f"import sys; sys.path.append('{OWN_FILES}'); import fumehood.guest.trees as t; t.main(sys.argv[1])"
 _SILENCE_SECONDS = 300
 _NOT_FILES = ("/proc", "/dev", "/sys", "/run/host", OWN_FILES, WORKSPACE)
@@ -44,7 +43,7 @@ class _Pipe(io.RawIOBase):
         self._loop = asyncio.get_running_loop()
         self._rest = memoryview(b"")
 
-    def _wait(self, work: Coroutine[Any, Any, _T]) -> _T:
+    def _wait[T](self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, _SILENCE_SECONDS), self._loop).result()
 
     def readable(self) -> bool:
@@ -66,7 +65,7 @@ class _Pipe(io.RawIOBase):
 
 
 class Snapshots:
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         assert session.run
         self._session = session
         self._run = session.run
@@ -107,7 +106,7 @@ class Snapshots:
             path.removeprefix(top) for path in (*mounts, *_NOT_FILES) if path.startswith(top) and path != top
         ]
 
-    async def _carried(self, others: Literal["pause", "end", "stay"], work: Callable[[Transfer], _T]) -> _T:
+    async def _carried[T](self, others: Literal["pause", "end", "stay"], work: Callable[[Transfer], T]) -> T:
         session, ended = self._session, asyncio.Event()
         argv = [*session.machine.python, "-I", "-S", "-c", _START, others]
         helper = await session.guest.spawn(argv, lambda _: ended.set(), flags=frames.STDIN, cwd="/")
@@ -115,7 +114,7 @@ class Snapshots:
         pipe = _Pipe(helper.stdio)
         transfer = Transfer(io.BufferedWriter(pipe, trees.CHUNK), io.BufferedReader(pipe, trees.CHUNK))
 
-        def whole() -> _T:
+        def whole() -> T:
             with pipe:
                 result = work(transfer)
                 transfer.end()

@@ -90,7 +90,7 @@ def _put(copy: Path, change: Change, blobs: Path, owner: int | None) -> None:
         try:
             with opened(copy, folder) as fd:
                 os.unlink(name, dir_fd=fd)
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        except FileNotFoundError, NotADirectoryError, IsADirectoryError:
             pass  # the owner has removed it too
         return
     file, blob = real_file(copy, change.path, b"", owner), blobs / change.new.digest

@@ -49,7 +49,7 @@ def layers_of(volumes: Iterable[Volume]) -> dict[bytes, tuple[bytes, str]]:
 def _plan(folder: Path) -> Plan | None:
     try:
         plan = msgspec.msgpack.decode((folder / _PLAN).read_bytes(), type=Plan)
-    except (FileNotFoundError, msgspec.DecodeError):
+    except FileNotFoundError, msgspec.DecodeError:
         return None
     return plan if plan.format == FORMAT else None
 

@@ -81,7 +81,7 @@ class Stored:
                     f"{folder} has format {found}, and this fumehood reads {FORMAT}; upgrade it"
                 )
             self.about = msgspec.msgpack.decode(content, type=About)
-        except (FileNotFoundError, msgspec.DecodeError):
+        except FileNotFoundError, msgspec.DecodeError:
             raise RecordError(
                 f"{folder} is damaged, or was just removed; remove it, and make it again"
             ) from None

@@ -119,7 +119,7 @@ class Templates:
     def _read(self, name: str) -> Name:
         try:
             return msgspec.json.decode((self._names / check_name(name, "template")).read_bytes(), type=Name)
-        except (FileNotFoundError, msgspec.DecodeError):
+        except FileNotFoundError, msgspec.DecodeError:
             raise UsageError(
                 f"there is no template {name}; see `fumehood template list`, or make it with `fumehood template build`"
             ) from None

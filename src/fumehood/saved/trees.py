@@ -25,7 +25,7 @@ class Item(msgspec.Struct, frozen=True, array_like=True, gc=False):
     origin: int = 0  # of a file's content: equal in two trees only if one has it from the other
 
     @classmethod
-    def of(cls, entry: Entry, origin: int = 0) -> "Item":
+    def of(cls, entry: Entry, origin: int = 0) -> Item:
         """As it is stored: readable by its owner, and with no set-id bit."""
         kind = stat.S_IFMT(entry.mode)
         if kind == stat.S_IFREG:

@@ -5,7 +5,7 @@ import contextlib
 import inspect
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 from urllib.parse import parse_qs
 
 import msgspec
@@ -73,7 +73,6 @@ class Ask:
 
 
 Handler = Callable[[Ask], Awaitable[Any]]
-_H = TypeVar("_H", bound=Handler)
 
 
 async def content_of(request: Request, most: int, remedy: str) -> bytes:
@@ -175,7 +174,7 @@ class Api:
         described: dict[str, Any] = {"parameters": parameters, "security": [{"token": []}]}
         return described | ({"requestBody": self._content(body)} if body else {})
 
-    def route(
+    def route[H: Handler](
         self,
         place: str,
         *rights: Right,
@@ -183,7 +182,7 @@ class Api:
         query: Any = None,
         gives: Any = None,
         only_waits: bool = False,
-    ) -> Callable[[_H], _H]:
+    ) -> Callable[[H], H]:
         """`place` is a method and a path. The token needs one of `rights`. `bytes` are streamed."""
         method, path = place.split()
         status = 200 if gives else 204
@@ -201,7 +200,7 @@ class Api:
                 return _Held(result, ask.held.pop_all())
             return Response(wire.dumps(result), status, media_type=JSON) if gives else Response(None, status)
 
-        def add(handler: _H) -> _H:
+        def add(handler: H) -> H:
             async def endpoint(request: Request) -> Response:
                 async with contextlib.AsyncExitStack() as held:
                     ask = Ask(self._service, request, self._service.caller(request, *rights), held)
@@ -209,7 +208,7 @@ class Api:
                         return await answer(handler, ask)
                     except FumehoodError as error:
                         return refusal(error, ask.state())
-                    except (UnicodeError, OverflowError):
+                    except UnicodeError, OverflowError:
                         return refusal(UsageError("an argument is not valid text, or is too large a number"))
                     except ClientDisconnect:
                         return Response(None, 400)

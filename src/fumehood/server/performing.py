@@ -39,7 +39,7 @@ class Performer:
         self._numbers = itertools.count(1)
 
     @classmethod
-    def of(cls, registry: Registry, hosted: Hosted) -> "Performer":
+    def of(cls, registry: Registry, hosted: Hosted) -> Performer:
         if "performer" not in hosted.extras:
             hosted.extras["performer"] = cls(registry, hosted)
         performer: Performer = hosted.extras["performer"]

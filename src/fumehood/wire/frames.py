@@ -5,8 +5,6 @@ its id. Some requests also open a channel with that id: a byte stream each way, 
 Arguments and answers are fields joined by NUL, which no path, argument or variable can hold.
 """
 
-from __future__ import annotations
-
 import struct
 
 HEADER = struct.Struct(">IBI")

@@ -1,7 +1,5 @@
 """A tree of files as a stream: entries, each folder before what it holds, and then END."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterator
 from typing import IO, NamedTuple

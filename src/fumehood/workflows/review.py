@@ -40,7 +40,7 @@ class PullRequest(msgspec.Struct, frozen=True):
 def _user() -> str:
     try:
         return getpass.getuser()
-    except (KeyError, OSError):
+    except KeyError, OSError:
         return f"user {os.getuid()}"
 
 
@@ -155,7 +155,7 @@ class AsyncReview(Bound):
         }
         try:
             return await self._publish(github.Repository(self._policy, name, token), report, wanted)
-        except (KeyError, TypeError):
+        except KeyError, TypeError:
             raise PublishError(f"{report.target} does not answer as GitHub does; check `api`") from None
 
     def _wants_other_tests(self, done: SlowResults) -> bool:

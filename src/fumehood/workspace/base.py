@@ -63,7 +63,7 @@ class Base(msgspec.Struct, dict=True):
         write_whole(path, msgspec.msgpack.encode(self))
 
     @staticmethod
-    def load(path: Path) -> "Base":
+    def load(path: Path) -> Base:
         return msgspec.msgpack.decode(path.read_bytes(), type=Base)
 
 
@@ -93,7 +93,7 @@ class Copier:
                 files[os.fsencode(path)] = self._source(path, info, direct=direct)
             except PermissionError:
                 survey.withheld[path] = "unreadable"
-            except (FileNotFoundError, FileExistsError):
+            except FileNotFoundError, FileExistsError:
                 continue  # removed since the survey, or a mount's folder has taken its place
         self._originals.save()
         withheld = {path.rstrip("/") for path in survey.withheld}

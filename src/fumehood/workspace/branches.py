@@ -25,7 +25,7 @@ class Branch(msgspec.Struct, frozen=True):
     def ref(self) -> str:
         return f"refs/heads/{self.name}"
 
-    def repository(self, project: str) -> "Repository":
+    def repository(self, project: str) -> Repository:
         return Repository(project, self.folder, self.git_folder)
 
     def __str__(self) -> str:

@@ -138,7 +138,7 @@ class Collector:
         unmatched = dict(base.by_folder.get(key[:-1], ()))
         try:
             entries = self._tree.list(prefix, unmatched)
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return None
         except OSError:
             return self._leave(key, "unreadable")
@@ -211,7 +211,7 @@ class Collector:
                 self._add(
                     name, self._keep(path, entry, new), behind=behind, owner_only=not entry.mode & 0o077
                 )
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return None  # removed while we looked
         except PermissionError:
             return self._leave(name, "unreadable")

@@ -32,7 +32,7 @@ class Listing(msgspec.Struct):
     format: int = 1
 
     @staticmethod
-    def load(repository: Path) -> "Listing":
+    def load(repository: Path) -> Listing:
         return msgspec.msgpack.decode((repository / _LISTING).read_bytes(), type=Listing)
 
 

@@ -53,12 +53,12 @@ class Journal(msgspec.Struct):
         write_whole(path, json.dumps(msgspec.to_builtins(self)).encode())
 
     @staticmethod
-    def load(path: Path) -> "Journal":
+    def load(path: Path) -> Journal:
         import json
 
         try:
             journal = msgspec.convert(json.loads(path.read_bytes()), Journal)
-        except (ValueError, msgspec.ValidationError):
+        except ValueError, msgspec.ValidationError:
             raise RecordError(f"the journal {path} is damaged; check the project, then remove it") from None
         if journal.format > FORMAT:
             raise RecordError(f"the journal {path} is from a newer fumehood; upgrade")

@@ -140,7 +140,7 @@ class Kept:
 
         return patch(self.changes(), self.blobs, self.run.project, binary)
 
-    def receipts(self) -> "list[Journal]":
+    def receipts(self) -> list[Journal]:
         """Of the applies that have not been undone, oldest first."""
         tokens = [
             event["transaction"] for event in self.store.events(self.run, "apply") if "transaction" in event
@@ -171,14 +171,14 @@ class Kept:
         home = {branch.folder for receipt in self.receipts() for branch in receipt.branches}
         return [git for git in self.changes().commits if os.fsdecode(os.path.dirname(git)) not in home]
 
-    def arrivals(self, sandboxes: "Sandboxes") -> "list[Arrival]":
+    def arrivals(self, sandboxes: Sandboxes) -> list[Arrival]:
         """The waiting commits, checked. That is done once, so what is reviewed is what arrives."""
         if self._arrivals is None:
             checked = (self._check(git, sandboxes) for git in self.waiting_commits())
             self._arrivals = list(filter(None, checked))
         return self._arrivals
 
-    def _check(self, git: bytes, sandboxes: "Sandboxes") -> "Arrival | None":
+    def _check(self, git: bytes, sandboxes: Sandboxes) -> Arrival | None:
         from fumehood.workspace.bundles import check
 
         assert self.run.project

@@ -124,5 +124,5 @@ class Originals:
 def _index(folder: Path) -> dict[bytes, tuple[Stamp, str]]:
     try:
         return msgspec.msgpack.decode((folder / "index").read_bytes(), type=dict[bytes, tuple[Stamp, str]])
-    except (FileNotFoundError, msgspec.DecodeError):
+    except FileNotFoundError, msgspec.DecodeError:
         return {}  # only a cache

@@ -29,7 +29,7 @@ def look(top: str, path: str) -> os.stat_result | None:
     try:
         with opened(top, folder) as fd:
             return os.lstat(name, dir_fd=fd)
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return None
 
 

@@ -67,7 +67,7 @@ def check_project(folder: str | os.PathLike[str], state_home: Path) -> str:
     """The folder's real path, if it can be a project."""
     try:
         project = os.path.realpath(folder)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         project = ""
     if not os.path.isdir(project):
         raise WorkspaceError(f"the workspace {os.fspath(folder)!r} is not a folder; name one that exists")

@@ -75,7 +75,7 @@ def _npm_tests(project: str) -> list[str]:
     try:
         scripts = manifests.parsed("package.json", read_small(f"{project}/package.json") or b"")["scripts"]
         return [str(command) for name, command in scripts.items() if re.match("(pre|post)?test", name)]
-    except (ValueError, KeyError, AttributeError):
+    except ValueError, KeyError, AttributeError:
         return []
 
 

@@ -49,7 +49,7 @@ def _ask_systemd(verb: str, path: str, interface: str, *arguments: str) -> bytes
     command = [*busctl, f"/org/freedesktop/systemd1{path}", f"{_SYSTEMD}.{interface}", *arguments]
     try:
         return subprocess.run(command, capture_output=True, check=True, timeout=_SCOPE_SECONDS).stdout.strip()
-    except (OSError, subprocess.SubprocessError):
+    except OSError, subprocess.SubprocessError:
         return None
 
 

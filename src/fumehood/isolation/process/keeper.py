@@ -4,8 +4,6 @@ The owner cannot do either itself: cloning needs a process with one thread, and 
 with parent" fires when the launching thread ends.
 """
 
-from __future__ import annotations
-
 import _signal  # type: ignore[import-not-found]
 import _socket
 import json
@@ -13,6 +11,7 @@ import os
 import select
 import struct
 
+from fumehood.guest import linux
 from fumehood.isolation.process import launcher, syscalls
 
 TYPE_CHECKING = False
@@ -62,7 +61,7 @@ class Keeper:
     def run(self) -> None:
         try:
             # Not just the socket's end: a forked child of the owner could hold that open.
-            self._poller.register(os.pidfd_open(self._owner), select.POLLIN)
+            self._poller.register(linux.open_process(self._owner), select.POLLIN)
             self._poller.register(self._requests, select.POLLIN)
             while os.getppid() == self._owner and all(self._ready(fd) for fd, _ in self._poller.poll()):
                 pass
@@ -116,7 +115,7 @@ class Keeper:
                     _complain(errors, error)
                 finally:
                     os._exit(1)
-            pidfd = os.pidfd_open(pid)
+            pidfd = linux.open_process(pid)
             self._children[pidfd] = pid
             self._poller.register(pidfd, select.POLLIN)
             if plan["drop_to"] and not attaching:
@@ -167,6 +166,7 @@ def _complain(errors: int, error: OSError) -> None:
 
 
 def main(owner: str) -> None:
+    os.setsid()
     # A service manager signals every process of a unit; the owner must be the one to wind things down.
     for number in (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP):
         _signal.signal(number, lambda *_: None)

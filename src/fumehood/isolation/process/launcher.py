@@ -4,8 +4,6 @@ It owns new user, mount, process and network namespaces, and is the first proces
 the kernel ends everything below it, whatever the sandbox has done. bubblewrap nests the sandbox within.
 """
 
-from __future__ import annotations
-
 import fcntl
 import os
 

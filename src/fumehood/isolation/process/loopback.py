@@ -1,7 +1,5 @@
 """Sets up a compartment's network, which has loopback and nothing else. Runs in the launcher."""
 
-from __future__ import annotations
-
 import _socket
 import ctypes
 import fcntl

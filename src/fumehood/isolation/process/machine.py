@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import math
 import os
-import signal
 import socket
 from typing import Any
 
 from fumehood.errors import HostError
 from fumehood.gateway.streams import Stream
+from fumehood.guest import linux
 from fumehood.isolation.backend import HOME, USER, Backend, BootSpec, Machine, Usage, Volume
 from fumehood.isolation.process import cgroups, foreign, host, meter, summon, toolchains
 from fumehood.isolation.process.image import CERTIFICATE_ENVIRONMENT, image_for
@@ -55,7 +55,7 @@ class _Launched:
 
         reply, far_reply = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with reply:
-            with far_reply, self.far_door, self.far_errors, open(os.memfd_create("plan"), "w") as file:
+            with far_reply, self.far_door, self.far_errors, open(linux.memory_file(b"plan"), "w") as file:
                 file.write(json.dumps(plan))
                 file.flush()
                 fds = [each.fileno() for each in (file, self.far_door, self.far_errors, far_reply)]
@@ -82,7 +82,7 @@ class _Launched:
             await asyncio.wait([self._launching])
         if self.pidfd >= 0:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+                linux.kill_process(self.pidfd)
             await _readable(self.pidfd)  # the kernel reports it only when all below it have gone
             os.close(self.pidfd)
         self.door.close()

@@ -78,7 +78,7 @@ _PRETENDED = """capset chown fchown fchownat lchown setfsgid setfsuid setgid set
 def write_filter(profile: str, path: Path) -> None:
     try:
         import pyseccomp as seccomp
-    except (RuntimeError, OSError):
+    except RuntimeError, OSError:
         raise HostError("libseccomp is not installed; run `fumehood setup`") from None
 
     rules = seccomp.SyscallFilter(seccomp.ERRNO(errno.ENOSYS))

@@ -1,7 +1,5 @@
 """Starts this process's keeper. Quick to import, so that the keeper can start while the rest loads."""
 
-from __future__ import annotations
-
 import _socket
 import _thread
 import os
@@ -14,6 +12,7 @@ PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 
 _SOURCE = __file__.rsplit("/", 4)[0]
 _START = "import sys; sys.path.append(sys.argv[1]); import fumehood.isolation.process.keeper as k; k.main(sys.argv[2])"
+_FROM_TERMINALS = (1, 2)  # SIGHUP and SIGINT wait until it has a session of its own
 
 _lock = _thread.allocate_lock()
 _current: tuple[int, _socket.socket] | None = None
@@ -43,7 +42,8 @@ def keeper() -> tuple[int, _socket.socket]:
                 (os.POSIX_SPAWN_DUP2, 1, 2),
             ]
             environment = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
-            _current = os.posix_spawn(argv[0], argv, environment, file_actions=actions, setsid=True), ours
+            pid = os.posix_spawn(argv[0], argv, environment, file_actions=actions, setsigmask=_FROM_TERMINALS)
+            _current = pid, ours
             theirs.close()
         return _current
 

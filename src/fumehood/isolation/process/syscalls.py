@@ -1,7 +1,5 @@
 """The system calls that Python's os module lacks. For the keeper, so standard library only."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import struct

@@ -16,7 +16,7 @@ _KINDS = "attach a picture (PNG, JPEG, WebP, GIF, TIFF, AVIF), or a sound or vid
 Frames = Iterable[tuple[dict[str, float], "Image"]]
 
 
-def _stills(image: "Image", most: int) -> Frames:
+def _stills(image: Image, most: int) -> Frames:
     """A TIFF's pages, an animation's frames, or the one picture. A camera's JPEG may hold previews too."""
     from PIL import ImageOps
 
@@ -33,7 +33,7 @@ def _stills(image: "Image", most: int) -> Frames:
         time += image.info.get("duration", 0) / 1000
 
 
-def _changed(frames: Frames) -> Iterator[tuple[dict[str, float], "Image"]]:
+def _changed(frames: Frames) -> Iterator[tuple[dict[str, float], Image]]:
     from . import pictures
 
     last = None

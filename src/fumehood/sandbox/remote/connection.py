@@ -6,7 +6,7 @@ import os
 import re
 import ssl
 from collections.abc import AsyncIterator, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx2
 
@@ -16,7 +16,6 @@ from fumehood.sandbox.remote import wire
 from fumehood.sandbox.remote.problems import error_of
 from fumehood.text import one_line
 
-_T = TypeVar("_T")
 Content = bytes | AsyncIterator[bytes] | None
 _TIMEOUT = httpx2.Timeout(None, connect=30)  # a call takes as long as its command
 _LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=8, keepalive_expiry=30)
@@ -31,7 +30,7 @@ def _roots(*_chosen_by: str | None) -> ssl.SSLContext:
 def _checked(server: str) -> httpx2.URL:
     try:
         url = httpx2.URL(server)
-    except (httpx2.InvalidURL, TypeError):
+    except httpx2.InvalidURL, TypeError:
         url = httpx2.URL()
     if url.scheme not in ("http", "https") or not url.host or url.userinfo or url.query:
         raise UsageError('server takes an address such as "https://sandboxes.example.com:4478", and no more')
@@ -73,7 +72,7 @@ class Connection:
             )
             raise ServerError(f"the server at {self.url} did not answer: {cause}; {remedy}") from None
 
-    def _read(self, response: httpx2.Response, kind: type[_T]) -> _T:
+    def _read[T](self, response: httpx2.Response, kind: type[T]) -> T:
         try:
             return wire.loads(response.content, kind)
         except ValueError:

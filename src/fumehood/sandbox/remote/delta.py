@@ -39,7 +39,7 @@ class Baseline:
         except PermissionError:
             (unseen if unseen is not None else []).append(folder)
             return
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return
         is_virtualenv = project.is_virtualenv([entry.name for entry in entries])
         if unseen is None:

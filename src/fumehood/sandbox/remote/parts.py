@@ -39,7 +39,7 @@ class RemoteFiles(Proxy, AsyncFiles):
         given = {name: int(value) for name, value in more.items() if value is not None}
         try:
             return f"{self._address}?{urlencode({'path': os.fsencode(path) or b'.'} | given)}"
-        except (TypeError, UnicodeError):
+        except TypeError, UnicodeError:
             raise UsageError("a path is valid text, or a Path") from None
 
     async def _chunks(self, path: StrPath, most: Size, remedy: str) -> AsyncIterator[bytes]:
@@ -64,7 +64,7 @@ class RemoteSkills(Proxy, AsyncSkills):
 
 @stands_in()
 class RemoteMouse(Proxy, AsyncMouse):
-    def __init__(self, page: "RemotePage") -> None:
+    def __init__(self, page: RemotePage) -> None:
         super().__init__(page._line, f"{page._place}/mouse")
         self._page = page
 

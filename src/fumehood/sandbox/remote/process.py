@@ -17,7 +17,7 @@ PIECE = 4 << 20
 class RemoteOutput(Proxy, AsyncOutput):
     """Fetched only when it is wanted, so that a command whose output is not kept still waits for its reader."""
 
-    def __init__(self, process: "RemoteProcess", name: str) -> None:
+    def __init__(self, process: RemoteProcess, name: str) -> None:
         super().__init__(process._line, f"{process._place}/{name}")
         self._process = process
         self._name = name

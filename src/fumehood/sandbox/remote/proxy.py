@@ -4,7 +4,7 @@ import asyncio
 import functools
 import inspect
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 from fumehood.errors import FumehoodError, SandboxError, UsageError
 from fumehood.gateway.job import Job
@@ -15,8 +15,6 @@ from fumehood.sandbox.remote.connection import Connection
 from fumehood.sandbox.remote.problems import error_of
 from fumehood.sandbox.remote.wire import State
 
-_T = TypeVar("_T")
-_P = TypeVar("_P", bound="Proxy")
 _BY_NAME = {(call.kind, call.name): call for call in CALLS}
 
 
@@ -44,7 +42,7 @@ class Line:
             raise self.error.with_traceback(None)
         self.check_started()
 
-    def background(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+    def background[T](self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _: task.cancelled() or task.exception())
@@ -100,10 +98,10 @@ def _refused(name: str) -> Callable[..., Any]:
     return method
 
 
-def stands_in(*inherited: str) -> Callable[[type[_P]], type[_P]]:
+def stands_in[P: Proxy](*inherited: str) -> Callable[[type[P]], type[P]]:
     """A public method that the class neither has nor names is forwarded if it is in the table, or refused."""
 
-    def complete(proxy: type[_P]) -> type[_P]:
+    def complete(proxy: type[P]) -> type[P]:
         local = proxy.__bases__[-1]
         for name, method in vars(local).items():
             is_public = inspect.iscoroutinefunction(method) and not name.startswith("_")

@@ -121,7 +121,7 @@ class RemoteSandbox(Proxy, AsyncSandbox):
         for pause in _RETRY_SECONDS:
             try:
                 return self._take(await self._ask("POST", f"{self._address}/watch", body, wire.Status))
-            except (AccessError, NotFoundError):
+            except AccessError, NotFoundError:
                 raise
             except FumehoodError:
                 if pause == _RETRY_SECONDS[-1] or self._line.error:

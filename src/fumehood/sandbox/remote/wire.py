@@ -2,14 +2,13 @@
 
 import json
 import math
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from fumehood.gateway.approvals import Answer, Approval
 from fumehood.sandbox.remote.problems import Problem
 
-_T = TypeVar("_T")
 Name = Annotated[str, msgspec.Meta(pattern="^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}$")]
 Right = Literal["run", "approve", "metrics"]
 LARGEST_BODY = 64 << 20  # of JSON; files and projects are streamed
@@ -21,11 +20,11 @@ def dumps(value: object) -> bytes:
     return json.dumps(msgspec.to_builtins(value), separators=(",", ":")).encode()
 
 
-def loads(body: bytes | bytearray, kind: type[_T]) -> _T:
+def loads[T](body: bytes | bytearray, kind: type[T]) -> T:
     """Raises ValueError."""
     try:
         return msgspec.convert(json.loads(body, parse_constant=_INFINITIES.get), kind)
-    except (RecursionError, OverflowError):
+    except RecursionError, OverflowError:
         raise ValueError("it is nested too deeply, or holds a huge number") from None
 
 

@@ -96,12 +96,12 @@ class Contexts:
             del self._all[name]
         await context.end()
 
-    def execute(self, cell: Cell) -> AsyncGenerator[bytes, None]:
+    def execute(self, cell: Cell) -> AsyncGenerator[bytes]:
         _check_language(cell.language)
         return _lines(self.find(cell.context_id or _DEFAULT), cell.code, options.environment(cell.env_vars))
 
 
-async def _lines(context: Context, code: str, env: dict[str, str]) -> AsyncGenerator[bytes, None]:
+async def _lines(context: Context, code: str, env: dict[str, str]) -> AsyncGenerator[bytes]:
     """A client that goes, as after its time limit, interrupts the cell. The variables stay."""
     queue = asyncio.Queue[Json | None]()  # a cell's output has its own limit
 

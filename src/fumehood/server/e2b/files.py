@@ -114,7 +114,7 @@ class Files:
             await self._files.read(inside(request.query_params.get("path", "")), most=LARGEST_FILE)
         )
 
-        async def pieces() -> AsyncGenerator[bytes, None]:
+        async def pieces() -> AsyncGenerator[bytes]:
             for at in range(0, len(data), _PIECE):
                 yield bytes(data[at : at + _PIECE])
 
@@ -169,7 +169,7 @@ async def _unzipped(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         raise Refusal(400, "the upload's gzip stream is cut short")
 
 
-async def _content(request: Request) -> AsyncGenerator[bytes, None]:
+async def _content(request: Request) -> AsyncGenerator[bytes]:
     size, zipped = 0, request.headers.get("content-encoding") == "gzip"
     async for chunk in _unzipped(request.stream()) if zipped else request.stream():
         if (size := size + len(chunk)) > LARGEST_FILE:

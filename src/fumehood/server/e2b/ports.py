@@ -80,7 +80,7 @@ class Ports:
                     user_agent_header=None,
                     max_size=LARGEST_MESSAGE,
                 )
-            except (WebSocketException, OSError, ValueError):
+            except WebSocketException, OSError, ValueError:
                 raise Refusal(502, f"the server on port {port} took no WebSocket") from None
             async with inner:
                 await outer.accept(inner.subprotocol)
@@ -104,7 +104,7 @@ async def _event(peer: h11.Connection, reader: asyncio.StreamReader) -> object:
 
 async def _content(
     peer: h11.Connection, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-) -> AsyncGenerator[bytes, None]:
+) -> AsyncGenerator[bytes]:
     try:
         while isinstance(event := await _event(peer, reader), h11.Data):
             yield bytes(event.data)

@@ -6,7 +6,7 @@ import errno
 import struct
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from starlette.requests import Request
@@ -16,9 +16,8 @@ from starlette.types import Receive, Scope, Send
 from fumehood.errors import FileError, FumehoodError, SandboxError, UsageError
 from fumehood.sandbox.remote.problems import status_of
 
-_T = TypeVar("_T")
 Json = dict[str, Any]
-Events = AsyncGenerator[Json, None]
+Events = AsyncGenerator[Json]
 LARGEST_MESSAGE = 32 << 20  # a cell, or one piece of a command's input; files have a route of their own
 QUIET_SECONDS = 25  # proxies drop a stream that says nothing for a minute
 _FRAME = struct.Struct(">BI")
@@ -85,7 +84,7 @@ def stamp(seconds: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)) + f".{int(seconds % 1 * 1000):03}Z"
 
 
-def decode(data: bytes | bytearray, kind: type[_T]) -> _T:
+def decode[T](data: bytes | bytearray, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(data or b"{}", type=kind, strict=False)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -97,7 +96,7 @@ def _check_size(size: int) -> None:
         raise Refusal(413, "the message is over 32MiB; send it in pieces, or as a file")
 
 
-async def body(request: Request, kind: type[_T]) -> _T:
+async def body[T](request: Request, kind: type[T]) -> T:
     data = bytearray()
     async for chunk in request.stream():
         data += chunk
@@ -110,7 +109,7 @@ def frame(value: object, flags: int = 0) -> bytes:
     return _FRAME.pack(flags, len(data)) + data
 
 
-async def messages(chunks: AsyncIterator[bytes], kind: type[_T]) -> AsyncIterator[_T]:
+async def messages[T](chunks: AsyncIterator[bytes], kind: type[T]) -> AsyncIterator[T]:
     data = bytearray()
     async for chunk in chunks:
         data += chunk
@@ -127,8 +126,8 @@ async def messages(chunks: AsyncIterator[bytes], kind: type[_T]) -> AsyncIterato
         raise Refusal(400, "the request ends in the middle of a message")
 
 
-async def only_message(request: Request, kind: type[_T]) -> _T:
-    found: list[_T] = []
+async def only_message[T](request: Request, kind: type[T]) -> T:
+    found: list[T] = []
     async for message in messages(request.stream(), kind):
         found.append(message)
         if len(found) > 1:
@@ -138,7 +137,7 @@ async def only_message(request: Request, kind: type[_T]) -> _T:
     return found[0]
 
 
-async def framed(events: Events) -> AsyncGenerator[bytes, None]:
+async def framed(events: Events) -> AsyncGenerator[bytes]:
     """A stream's status is always 200, and its last frame says how it ended."""
     try:
         async with contextlib.aclosing(events):
@@ -150,7 +149,7 @@ async def framed(events: Events) -> AsyncGenerator[bytes, None]:
         yield frame({}, _LAST)
 
 
-async def awaited(queue: "asyncio.Queue[_T]", otherwise: _T) -> _T:
+async def awaited[T](queue: asyncio.Queue[T], otherwise: T) -> T:
     try:
         async with asyncio.timeout(QUIET_SECONDS):
             return await queue.get()
@@ -161,7 +160,7 @@ async def awaited(queue: "asyncio.Queue[_T]", otherwise: _T) -> _T:
 class Stream(Response):
     """Closes its source as soon as the client goes, even while there is nothing to send."""
 
-    def __init__(self, chunks: AsyncGenerator[bytes, None], media_type: str, status: int = 200) -> None:
+    def __init__(self, chunks: AsyncGenerator[bytes], media_type: str, status: int = 200) -> None:
         self._chunks = chunks
         self.status_code, self.media_type, self.background = status, media_type, None
         self.init_headers()

@@ -87,7 +87,7 @@ class Hook:
                 try:
                     await held.enter_async_context(self._service.registry.place(self.terms.tenant))
                     break
-                except (QuotaError, ServerError):
+                except QuotaError, ServerError:
                     await asyncio.sleep(1)
             yield
 
@@ -149,7 +149,7 @@ class Hook:
                 client.stream("POST", callback, content=body, headers=headers) as reply,
             ):
                 return reply.is_success
-        except (httpx2.HTTPError, httpx2.InvalidURL, TimeoutError):
+        except httpx2.HTTPError, httpx2.InvalidURL, TimeoutError:
             return False
 
     async def _tell(self, delivery: Delivery) -> None:

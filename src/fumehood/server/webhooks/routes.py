@@ -31,7 +31,7 @@ def _text(hook: Hook, body: bytes) -> str | None:
     """None for a message that this webhook is not for."""
     try:
         message = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except msgspec.DecodeError, UnicodeDecodeError, RecursionError:
         raise MalformedError('the message is not JSON; send one such as {"text": "Fix the total"}') from None
     if any(_field(message, path) != value for path, value in hook.terms.when.items()):
         return None

@@ -54,7 +54,7 @@ class Attempt:
         """Once this ends, however it does, no more is sent and `writes` is complete."""
         try:
             return await self._execute(tool, args, 1)
-        except (asyncio.CancelledError, TimeoutError):
+        except asyncio.CancelledError, TimeoutError:
             self._writing.clear()
             raise
         finally:

@@ -106,7 +106,7 @@ class ToolLibrary:
             approval = None
             if (mark := folder / "approved.json").exists():
                 approval = msgspec.json.decode(mark.read_bytes(), type=_Approval)
-        except (OSError, ValueError):
+        except OSError, ValueError:
             raise RecordError(
                 f"{name}@{version} cannot be read; remove it: fumehood tool rm {name}"
             ) from None

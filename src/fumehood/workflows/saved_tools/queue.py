@@ -36,7 +36,7 @@ AT_ONCE, MOST_QUEUED = 4, 1000
 _MOST_TRIES = {"page": 20, "sandbox": 2}
 _WAIT, _WAIT_WITH_FALLBACK = 120, 5
 _LONGEST_RECORDED = 20_000
-_queues: dict[AsyncSandbox, "Queue"] = {}
+_queues: dict[AsyncSandbox, Queue] = {}
 
 
 def strictest(every: list[SavedToolRules]) -> SavedToolRules:
@@ -54,7 +54,7 @@ class _Unclaimed(FumehoodError):
 
 class Queue:
     @classmethod
-    def of(cls, box: AsyncSandbox) -> "Queue":
+    def of(cls, box: AsyncSandbox) -> Queue:
         box._session.check()
         if box not in _queues:
             _queues[box] = cls(box)
@@ -99,7 +99,7 @@ class Queue:
         self.take_in(tool)
         return tool
 
-    async def server(self, port: int = 0) -> "RunnerServer":
+    async def server(self, port: int = 0) -> RunnerServer:
         from fumehood.workflows.saved_tools.runner import RunnerServer
 
         if self.rules.runner != "page":

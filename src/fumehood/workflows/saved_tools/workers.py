@@ -129,7 +129,7 @@ class Worker:
         self._unread -= len(text)
         try:
             said: Said = _decode(text)
-        except (msgspec.DecodeError, RecursionError):
+        except msgspec.DecodeError, RecursionError:
             return Failed("the tool gave a value that is not plain JSON, or is nested too deeply")
         return said
 
@@ -149,7 +149,7 @@ class WorkerPage:
     def hear(self, message: str | bytes) -> None:
         try:
             envelope = msgspec.json.decode(message, type=_Envelope)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return self.lose()
         if worker := self.workers.get(envelope.worker):
             worker.hear(envelope.text)

@@ -86,7 +86,7 @@ def load(path: Path) -> Saved | None:
             return saved
     except FileNotFoundError:
         return None
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except msgspec.DecodeError, UnicodeDecodeError:
         pass
     raise RecordError(
         f"{path} is damaged, or of another version; find out what its steps have done, then remove it"

@@ -31,7 +31,7 @@ class Step:
     precondition: Work | None = None
     probe: Work | None = None  # asks the other side: "absent", "pending", "settled" or "rejected"
     key: str | None = None  # an idempotency key that the other side honours
-    compensate: "Step | None" = None
+    compensate: Step | None = None
     repeatable: bool = False  # it changes nothing but the sandbox's files, so a rollback undoes it
     needs: str | Iterable[str] = ()  # "METHOD URL" of the requests that the policy must not deny
     cost: float = 0

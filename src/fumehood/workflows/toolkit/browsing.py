@@ -54,7 +54,7 @@ class Tabs:
         return self.driven
 
 
-def _told(seen: "Observation", how: str) -> str:
+def _told(seen: Observation, how: str) -> str:
     """With advice in the tools' own words."""
     more = f"page={seen.page + 1} has more, and " * (seen.page < seen.pages)
     advice = f"\nCut: this is part {seen.page} of {seen.pages}. In {how}, {more}find searches all of it."
@@ -145,7 +145,7 @@ async def browser_act(
         return Reply(_told(await _act(page, action, ref, text, accept), "browser_observe"))
 
 
-async def _act(page: AsyncPage, action: Action, ref: str, text: str, accept: bool) -> "Observation":
+async def _act(page: AsyncPage, action: Action, ref: str, text: str, accept: bool) -> Observation:
     return await {
         "click": lambda: page.click(ref, accept=accept and (text or True)),
         "fill": lambda: page.fill(ref, text),

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fumehood.sandbox.asynchronous import AsyncSandbox
 
 
-def check_address(box: "AsyncSandbox", url: str) -> None:
+def check_address(box: AsyncSandbox, url: str) -> None:
     from fumehood.browser.authority import action_at
     from fumehood.browser.tab import check_url
 
@@ -28,7 +28,7 @@ def check_address(box: "AsyncSandbox", url: str) -> None:
         )
 
 
-def _address(frame: "Frame | None") -> str:
+def _address(frame: Frame | None) -> str:
     """A frame with no address of its own was filled by the one around it."""
     while frame:
         for each in (frame.origin, frame.url):
@@ -39,7 +39,7 @@ def _address(frame: "Frame | None") -> str:
 
 
 @on_loop
-async def check_page(page: AsyncPage, box: "AsyncSandbox", refs: Sequence[str]) -> None:
+async def check_page(page: AsyncPage, box: AsyncSandbox, refs: Sequence[str]) -> None:
     """A page inside can frame one outside. An empty ref means the focus, which may be in any frame."""
     frames = [page._tab.frames.main]
     for ref in refs:

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextvars import ContextVar
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar, cast, get_type_hints
+from typing import TYPE_CHECKING, Any, cast, get_type_hints
 
 import msgspec
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 Function = Callable[..., Awaitable[Reply]]
 Progress = Callable[[str], object]
-_T = TypeVar("_T")
 _LONGEST_ERROR = 1000
 _MOST_REFUSALS = 5
 _progress: ContextVar[Progress | None] = ContextVar("progress", default=None)
@@ -93,7 +92,7 @@ def report(status: str) -> None:
 class Toolbox:
     """These tools and no others, over a sandbox that the caller starts and closes."""
 
-    def __init__(self, box: "AsyncSandbox", tools: Iterable[Tool]) -> None:
+    def __init__(self, box: AsyncSandbox, tools: Iterable[Tool]) -> None:
         self.box = box
         self.tools = {each.name: each for each in tools}
         self.others: set[AsyncSandbox] = set()  # that its tools have started for the calls under way
@@ -101,11 +100,11 @@ class Toolbox:
         self._denials = box.job.denials
         self._refusals: dict[tuple[str, str], int] = {}
 
-    def kept(self, make: Callable[["Toolbox"], _T]) -> _T:
+    def kept[T](self, make: Callable[[Toolbox], T]) -> T:
         """What tools keep from call to call: `make(toolbox)`, made once."""
         if make not in self._kept:
             self._kept[make] = make(self)
-        return cast(_T, self._kept[make])
+        return cast(T, self._kept[make])
 
     async def call(self, name: str, arguments: Mapping[str, Any], progress: Progress | None = None) -> Reply:
         """What goes wrong is a reply too, which says what to try. Cancelling this ends the work."""

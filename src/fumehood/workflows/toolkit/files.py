@@ -137,7 +137,9 @@ async def changes(toolbox: Toolbox, start: Number = 1) -> Reply:
     box = toolbox.box
     found = await box.changes()
     lines = [f"{each.kind}: {one_line(each.path)}" for each in found.files]
-    lines += [f"not among the changes: {one_line(path)} ({reason})" for path, reason in found.left_out.items()]
+    lines += [
+        f"not among the changes: {one_line(path)} ({reason})" for path, reason in found.left_out.items()
+    ]
     lines += [f"ignored by git, so it stays behind: {one_line(path)}" for path in found.ignored[:20]]
     if not lines:
         return Reply("Nothing has changed.")

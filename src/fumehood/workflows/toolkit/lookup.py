@@ -18,7 +18,7 @@ _MOST_SHOWN = 40
 _LONGEST_SKILL = 4 * CAP  # instructions with their middle cut out would mislead
 
 
-def _at(place: "Place", text: str = "") -> str:
+def _at(place: Place, text: str = "") -> str:
     return f"{one_line(place.path)}:{place.line}: {one_line(text or place.text, 400 if text else 160)}"
 
 
@@ -49,7 +49,7 @@ def _section(noun: str, total: int, lines: list[str]) -> str:
     return "\n".join([f"{count(total, noun)}{part}{':' * bool(lines)}", *lines[:_MOST_SHOWN]])
 
 
-def _about_symbol(found: "Inspection") -> str:
+def _about_symbol(found: Inspection) -> str:
     return joined(
         f"Type: {found.type[:1500] or 'unknown'}",
         found.documentation[:600],

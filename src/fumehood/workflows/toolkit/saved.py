@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _MOST_WRITES = 20
 
 
-def _saved(toolbox: Toolbox) -> "AsyncSavedTools":
+def _saved(toolbox: Toolbox) -> AsyncSavedTools:
     from fumehood.workflows.saved_tools.sdk import AsyncSavedTools
 
     return AsyncSavedTools(toolbox.box)
@@ -39,7 +39,7 @@ def operations(policy: Policy) -> Iterator[str]:
                 yield f"  {kind}: {toml(each.written) if each.has_terms else each}"
 
 
-def _heading(saved: "SavedTool") -> str:
+def _heading(saved: SavedTool) -> str:
     approved = f" (version {saved.approved_version} is approved)" * bool(saved.approved_version)
     return f"{saved.label}{approved}: {one_line(saved.description, 300)}"
 

@@ -1,0 +1,62 @@
+"""Calls that some builds of Python lack, such as conda's, which are compiled against an old C library."""
+
+import ctypes
+import os
+
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # the same on every processor
+_SIGKILL = 9
+_MFD_CLOEXEC = 1
+_SPAWN_SETSIGDEF, _SPAWN_SETSID = 0x04, 0x80
+_OPAQUE = ctypes.c_long * 64  # larger than any C library's spawn attributes, file actions or signal set
+
+libc = ctypes.CDLL(None, use_errno=True)
+_attributes = _OPAQUE()
+libc.posix_spawnattr_init(_attributes)
+libc.sigfillset(_every_signal := _OPAQUE())
+libc.posix_spawnattr_setsigdefault(_attributes, _every_signal)
+libc.posix_spawnattr_setflags(_attributes, _SPAWN_SETSIGDEF | _SPAWN_SETSID)
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return result
+
+
+def memory_file(name: bytes) -> int:
+    return _checked(libc.memfd_create(name, _MFD_CLOEXEC))
+
+
+def open_process(pid: int) -> int:
+    """A descriptor that stays with this process when its id is given out again."""
+    return _checked(libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))))
+
+
+def kill_process(pidfd: int) -> None:
+    _checked(libc.syscall(*map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, pidfd, _SIGKILL, 0, 0))))
+
+
+def _strings(values: list[bytes]) -> ctypes.Array[ctypes.c_char_p]:
+    if b"\0" in b"".join(values):
+        raise ValueError("embedded null byte")
+    return (ctypes.c_char_p * (len(values) + 1))(*values)
+
+
+def spawn_session(
+    program: bytes, argv: list[bytes], environment: list[bytes], fds: list[tuple[int | bytes, int]]
+) -> int:
+    """Start a program in a session of its own, with default signals. `fds` pairs a descriptor, or a path
+    to open, with the number that it gets there."""
+    arguments, variables = _strings(argv), _strings(environment)
+    libc.posix_spawn_file_actions_init(actions := _OPAQUE())
+    for source, number in fds:
+        if isinstance(source, int):
+            libc.posix_spawn_file_actions_adddup2(actions, source, number)
+        else:
+            libc.posix_spawn_file_actions_addopen(actions, number, source, os.O_RDWR, 0)
+    pid = ctypes.c_int()
+    error = libc.posix_spawn(ctypes.byref(pid), program, actions, _attributes, arguments, variables)
+    libc.posix_spawn_file_actions_destroy(actions)
+    if error:
+        raise OSError(error, os.strerror(error), program)
+    return pid.value
