@@ -11,6 +11,7 @@ import operator
 import os
 import types
 import typing
+from annotationlib import Format
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -50,7 +51,7 @@ _TABLE: dict[str, tuple[type, str]] = {
     "/pages/{handle}/mouse": (AsyncMouse, "click move down up wheel"),
 }
 # What the methods name in quotes, to keep their own imports light.
-_QUOTED: dict[str, Any] = {"Point": Point, "Mode": Mode} | {
+_NOT_IMPORTED: dict[str, Any] = {"Point": Point, "Mode": Mode} | {
     kind.__name__: kind for kind in (Control, Download, Hit, Inspection, Match, Observation, Skill)
 }
 _HANDLES: dict[Any, Any] = {AsyncProcess: ProcessHandle, AsyncPage: PageHandle}
@@ -103,12 +104,12 @@ class Call:
         self.name = name
         self.method: Callable[..., Any] = getattr(kind, name)
         self.title = kind.__name__.removeprefix("Async") + name.title().replace("_", "")
-        self._signature = inspect.signature(self.method)
+        self._signature = inspect.signature(self.method, annotation_format=Format.STRING)
         self._parameters = list(self._signature.parameters.values())[1:]
 
     @functools.cached_property
     def _hints(self) -> dict[str, Any]:
-        hints = typing.get_type_hints(self.method, localns=_QUOTED)
+        hints = typing.get_type_hints(self.method, localns=_NOT_IMPORTED, format=Format.FORWARDREF)
         return {name: _travelling(hint) for name, hint in hints.items()}
 
     @functools.cached_property
