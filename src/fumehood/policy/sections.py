@@ -56,6 +56,10 @@ class CommandLimits(Section, frozen=True):
     def watches_usage(self) -> bool:
         return bool(self.memory or self.processes or self.cpu_time or self.disk)
 
+    def timeout_within(self, asked: float | None) -> float | None:
+        """For a time that a model or a client chose: it can shorten this one, and never lengthen it."""
+        return min((seconds for seconds in (asked, self.timeout) if seconds and seconds > 0), default=None)
+
 
 class Limits(Section, frozen=True):
     memory: Size | None = None  # None: a share of the machine's

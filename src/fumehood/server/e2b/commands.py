@@ -132,13 +132,13 @@ class Commands:
         raise Refusal(404, f"no command is running as {(wanted.tag or str(wanted.pid))[:80]}")
 
     async def start(self, start: Start, timeout: float | None) -> Events:
-        config, most = start.process, self._box.policy.limits.command.timeout
+        config = start.process
         folder = place.inside(config.cwd or "")
         process = await self._box.spawn(
             [config.cmd, *config.args],
             env={"PWD": folder} | config.envs,
             cwd=folder,
-            timeout=timeout if timeout and not (most and most < timeout) else None,
+            timeout=self._box.policy.limits.command.timeout_within(timeout),
             stdin=start.stdin,
             pty=(start.pty.size.rows or 24, start.pty.size.cols or 80) if start.pty else False,
             keep_output=False,
