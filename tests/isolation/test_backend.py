@@ -1,4 +1,4 @@
-"""The suite that every backend passes, here with and without anything but byte streams."""
+"""The suite that every backend passes. support/tiers.py says which run when."""
 
 import os
 import random
@@ -10,18 +10,12 @@ import pytest
 from support.shell import ok, soon
 
 from fumehood import FileError, Sandbox
-from fumehood.isolation.process.machine import ProcessBackend
-
-
-@pytest.fixture(params=[False, True], ids=["process", "process over streams alone"])
-def backend(request):
-    return ProcessBackend(streams_only=request.param)
 
 
 @pytest.fixture
-def box(backend, net, project):
+def box(tier, net, project):
     policy = net.policy(write=[net.a.place], tunnel=[net.b.place], host_ports=[net.plain_a.port])
-    with Sandbox(policy, project, backend=backend) as sandbox:
+    with Sandbox(policy, project, **tier.options) as sandbox:
         yield sandbox
 
 
@@ -30,6 +24,7 @@ def reconnect(box):
     core._submit(core._session.guest.reconnect()).result()
 
 
+@pytest.mark.short
 def test_commands(box):
     result = box.exec("cat; echo $A >&2; pwd; exit 3", stdin=b"\xff\0", env={"A": "é"}, cwd="/tmp")
     assert (result.exit_code, result.stdout_bytes, result.stderr) == (3, b"\xff\0/tmp\n", "é\n")
@@ -73,6 +68,7 @@ def test_files(box):
         box.files.stat("deep")
 
 
+@pytest.mark.short
 def test_changes(box):
     ok(box, "echo two > app.txt; mkdir d; printf '\\0' > d/b; ln -s ../app.txt d/l; ln -s /etc e")
     live = box.changes()

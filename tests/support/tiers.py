@@ -70,7 +70,7 @@ def pytest_runtest_call(item):
         return (yield)
     try:
         yield
-    except Exception, pytest.fail.Exception:
+    except Exception, pytest.fail.Exception:  # noqa: BLE001 - however it fails
         item.config.get_terminal_writer().line(f"\nknown failure: {item.name}: {reason}")
         return None
     pytest.fail(f"it passes now; take it out of {listed}")

@@ -59,6 +59,11 @@ class BootSpec:
     workspace: str = WORKSPACE
     volumes: tuple[Volume, ...] = ()
     as_root: bool = False  # commands believe that they are root, to install into a system of their own
+    # What `Machine.save` wrote on this tier. Starting the code compartment then restores it, as `resume`
+    # does. The folder never changes, outlives the machine, and may serve many at once. The volumes hold
+    # the same files as at the save, though perhaps split into other layers; a tier that saved its disks
+    # uses those, and ignores what the volumes hold.
+    memory: Path | None = None
 
     @property
     def system(self) -> Volume | None:
@@ -86,6 +91,7 @@ class Machine(ABC):
     shell: str
     python: list[str]  # the supervisor's interpreter, for a sandbox that has no other
     direct_access: bool  # whether `own` volumes can be read from the host while the sandbox runs
+    stores_memory = False  # whether it has `pause`, `resume` and `save`
 
     @abstractmethod
     async def start(self, compartment: Compartment) -> None:
@@ -109,6 +115,33 @@ class Machine(ABC):
     async def attach(self, layer: Volume) -> bool:
         """Mount a layer on a folder of the running code compartment. False if this tier cannot."""
         return False
+
+    async def pause(self) -> None:
+        """Store the code compartment's memory under the scratch folder, and give the host's memory back.
+
+        The caller has stopped the browser and ended the control stream, so no host socket is connected.
+        The files stay where they are. The meters and `destroy` work meanwhile, and `destroy` leaves the
+        `own` volumes as it always does. Raises SandboxError; the caller then tries `connect`, and ends the
+        sandbox if that stream is dead.
+        """
+        raise NotImplementedError
+
+    async def resume(self) -> None:
+        """Undo `pause`; the caller then calls `connect`. Raises SandboxError.
+
+        Before the supervisor reads from that stream, the kernel must have the host's time and a fresh
+        random seed. What lives in processes is the caller's business.
+        """
+        raise NotImplementedError
+
+    async def save(self, folder: Path) -> None:
+        """Write a `BootSpec.memory` into an empty folder, and run on; the caller then calls `connect`.
+
+        It is called as `pause` is, and fails as that does. The caller has also stopped every command and
+        taken the files, which a tier with direct access need not store again. One with disk images stores
+        them too. The folder is renamed afterwards, and may be removed while this machine runs.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def browser_command(self) -> list[str]:
@@ -148,3 +181,10 @@ class Backend(ABC):
     @abstractmethod
     def prepare(self, spec: BootSpec) -> Machine:
         """A machine with nothing started. Raises HostError if this host cannot confine."""
+
+    def describe(self, home: Path) -> list[str]:
+        """For `doctor`: what the tier runs on here, then each of its faults on this host, a line each.
+
+        Raises HostError, with the remedy, if the host lacks the tier. It starts no sandbox.
+        """
+        return []

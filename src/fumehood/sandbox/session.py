@@ -22,7 +22,7 @@ from fumehood.gateway.clock import Clock, Timer
 from fumehood.isolation.backend import Backend, BootSpec, Machine
 from fumehood.isolation.egress import Egress
 from fumehood.isolation.guest import Guest
-from fumehood.isolation.process.machine import ProcessBackend
+from fumehood.isolation.tiers import backend_for
 from fumehood.policy.actions import Compartment
 from fumehood.policy.sections import CommandLimits
 from fumehood.policy.units import Duration
@@ -48,14 +48,6 @@ DEFAULT_LIFE = Duration(12 * 3600)  # a night's unattended work
 _BOOT_SECONDS = 600  # where there are no overlays, dependency trees are copied within this time
 _PROCESS_SLACK = 32  # so that the watchdog, which says why, acts before the rlimit, which does not
 _LONGEST_RECORDED_ARGUMENT = 64 << 10
-
-
-def backend_for(isolation: str) -> Backend:
-    if isolation != "process":
-        raise HostError(
-            f'this version has no "{isolation}" tier, and does not fall back; use isolation "process"'
-        )
-    return ProcessBackend()
 
 
 class Session:
