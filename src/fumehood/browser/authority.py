@@ -165,10 +165,25 @@ class Authority:
         await self.permit("secret", tab, frame, secret=name, password_field=is_password)
         text = await self.secrets.typed(name)
         self.typed.add(text)
-        came_from = [action_at(each) for each in reversed((*tab.origins, tab.origin))]
-        self.signed_in(rules.signed_in_with(self._policy, action_at(origin), came_from))
+        self._signed_in_at(origin, tab)
         self._judge.job.state.typed[name] = action_at(origin).origin
         return text, {"origin": origin, "any_field": secret.totp or secret.field == "any"}
+
+    def _signed_in_at(self, origin: str, tab: Tab) -> None:
+        came_from = [action_at(each) for each in reversed((*tab.origins, tab.origin))]
+        self.signed_in(rules.signed_in_with(self._policy, action_at(origin), came_from))
+
+    def is_inside(self, origin: str) -> bool:
+        action = action_at(origin)
+        return self._is_inside(action.host, action.port)
+
+    def owner_types(self, tab: Tab, origin: str) -> None:
+        """Whatever the owner types may be a password, so it counts as a sign-in."""
+        if action_at(origin).origin in self._judge.job.state.scripted:
+            raise RefusedError(
+                f"the agent has run script on {origin}, which could be waiting for what you type"
+            )
+        self._signed_in_at(origin, tab)
 
     def signed_in(self, origins: list[str]) -> None:
         """These belong to one login: they are private from now on, and may pass data among themselves."""

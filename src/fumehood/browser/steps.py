@@ -13,6 +13,7 @@ from fumehood.browser.acting import Hands, check_seconds, check_text
 from fumehood.browser.controls import Control, controls_of
 from fumehood.browser.devtools import ProtocolError, checked
 from fumehood.browser.frames import Frame
+from fumehood.browser.helm import Helm
 from fumehood.browser.observation import USUAL_CAP, Match, Observation, plain
 from fumehood.browser.reading import Reading
 from fumehood.browser.recording import Recording, Step
@@ -29,7 +30,10 @@ _LONGEST_RECORDED = 2000
 class Ledger:
     """What a sandbox's browser has used of its limits, over all its tabs and restarts."""
 
-    def __init__(self, rules: BrowserRules, clock: Clock, recorder: Recorder, recording: Recording) -> None:
+    def __init__(
+        self, rules: BrowserRules, clock: Clock, recorder: Recorder, recording: Recording, helm: Helm
+    ) -> None:
+        self.helm = helm
         self.recorder = recorder
         self.recording = recording
         self.latest: Tab | None = None
@@ -73,7 +77,7 @@ class Steps:
     async def run[T](self, action: str, work: Callable[[], Awaitable[T]], /, **arguments: object) -> T:
         """An action is on record before it is done, and is never done twice."""
         tab, ledger = self.tab, self._ledger
-        async with tab.turn:
+        async with ledger.helm.turn(tab):
             ledger.check()
             tab.check()
             shown = {name: self._shown(value) for name, value in arguments.items() if value is not None}
@@ -196,7 +200,7 @@ class Steps:
         return main
 
     async def observe(self, page: int, cap: int | None) -> Observation:
-        async with self.tab.turn:
+        async with self._ledger.helm.turn(self.tab):
             self._ledger.check()
             return self._compose((await self.tab.read())[0], cap, whole=True, page=page)
 
@@ -231,7 +235,7 @@ class Steps:
         """Matched here, after masking, so that a search cannot spell out a secret letter by letter."""
         check_text(text)
         wanted = " ".join(text.split()).casefold()
-        async with self.tab.turn:
+        async with self._ledger.helm.turn(self.tab):
             self._ledger.check()
             reading, _ = await self.tab.read(with_items=True)
             items = [
@@ -268,13 +272,13 @@ class Steps:
             return list(matches.values())
 
     async def controls(self) -> list[Control]:
-        async with self.tab.turn:
+        async with self._ledger.helm.turn(self.tab):
             self._ledger.check()
             return await controls_of((await self.tab.read(with_items=True))[0], self._masker)
 
     async def count(self, selector: str) -> int:
         check_text(selector)
-        async with self.tab.turn:
+        async with self._ledger.helm.turn(self.tab):
             self._ledger.check()
             await self.tab.read()  # which waits for a page that is loading
             if (found := await self.tab.frames.main.call(int, "count", selector)) < 0:
@@ -282,6 +286,7 @@ class Steps:
             return found
 
     async def close(self) -> None:
+        await self._ledger.helm.wait()
         if self._ledger.latest is self.tab:
             await self._ledger.recording.last_picture(self.tab)
         await self.tab.close()

@@ -44,6 +44,7 @@ _COMMANDS = {
     "serve": "serve",
     "token": "serve",
     "connect": "connect",
+    "dashboard": "dashboard",
     "demo": "demo",
 }
 NO, ERROR, COULD_NOT_RUN = 1, 2, 125

@@ -17,6 +17,8 @@ from fumehood.cli import summary, terminal
 from fumehood.cli.app import COULD_NOT_RUN
 from fumehood.cli.flags import (
     chosen_policy,
+    dashboard_flag,
+    open_dashboard,
     project_folder,
     project_for,
     sandbox_flags,
@@ -59,6 +61,7 @@ _TERMINAL_VARIABLES = ("TERM", "COLORTERM")
     help="The harness's cap. Default: 20 million.",
 )
 @upload_flag
+@dashboard_flag
 @click.argument("command", nargs=-1, metavar="[--] [COMMAND]...")
 def exec_command(
     command: tuple[str, ...],
@@ -82,6 +85,7 @@ def exec_command(
     interactive = terminal.is_interactive() and not no_tty and not prompt
     console = None if interactive else Console.if_there()
     flags["approver"] = point_elsewhere if interactive else console and console.ask
+    open_dashboard(flags)
     if interactive and not (flags["timeout"] or chosen.limits.timeout):
         flags["timeout"] = "none"
     argv = [name, *command, *filter(None, [prompt])] if harness else list(command or ["bash"])

@@ -41,6 +41,16 @@ _SANDBOX_FLAGS = (
     click.option("--tenant", metavar="NAME", help="Whose run, logins, snapshots and workspaces these are."),
     click.option("--isolation", metavar="TIER", help="The wall. This version has: process."),
 )
+dashboard_flag = click.option("--dashboard", is_flag=True, help="Watch, approve and stop it in your browser.")
+
+
+def open_dashboard(flags: dict[str, Any]) -> None:
+    """Takes --dashboard out of the flags. Call it once they have their approver."""
+    if flags.pop("dashboard"):
+        from fumehood.cli.dashboard import beside_this_command
+
+        beside_this_command()
+        flags["approver"] = flags.get("approver") or (lambda _: "later")
 
 
 def policy_flags[F: Callable[..., Any]](command: F) -> F:

@@ -12,7 +12,15 @@ from fumehood.agents import blocking
 from fumehood.agents.choice import Choice
 from fumehood.agents.outcome import RunResult, Step
 from fumehood.cli import summary
-from fumehood.cli.flags import chosen_policy, project_folder, sandbox_flags, upload_flag, uploader
+from fumehood.cli.flags import (
+    chosen_policy,
+    dashboard_flag,
+    open_dashboard,
+    project_folder,
+    sandbox_flags,
+    upload_flag,
+    uploader,
+)
 from fumehood.cli.output import say, show
 from fumehood.cli.prompt import Console
 from fumehood.errors import FumehoodError
@@ -53,7 +61,7 @@ _RUN_FLAGS = (
     click.option("--no-cache", is_flag=True, help="Neither replay nor keep the model's actions."),
     click.option("--cache-dir", metavar="DIR", help="Keep them there, and not in the state folder."),
     click.option("--headless", is_flag=True, help="The browser always is."),
-    click.option("--dashboard", is_flag=True, help="This version has no dashboard."),
+    dashboard_flag,
     upload_flag,
 )
 _SIGNS = {"passed": ("ok  ", "green"), "failed": ("FAIL", "red"), "running": ("    ", None)}
@@ -110,10 +118,6 @@ class Watcher:
 
     def options(self, flags: dict[str, Any]) -> dict[str, Any]:
         """The flags, as the arguments of `run` and `run_tests`."""
-        if flags.pop("dashboard"):
-            say(
-                "this version has no dashboard, so --dashboard does nothing; the run stays in `fumehood runs`"
-            )
         del flags["headless"]
         flags["policy"] = chosen_policy(flags["policy"], project_folder(flags["workspace"]))
         flags["cache"] = not flags.pop("no_cache")
@@ -122,6 +126,7 @@ class Watcher:
                 each for box in self._boxes if box.is_open for each in blocking.blocking(box.approvals)()
             ]
             flags |= {"approver": console.ask, "trust": flags["trust"] or self._confirm}
+        open_dashboard(flags)
         return flags | {"on_step": self.step, "on_choice": self._chose, "on_start": self._boxes.append}
 
     def _confirm(self, name: str, claims: list[str]) -> bool:

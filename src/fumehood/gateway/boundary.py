@@ -23,6 +23,8 @@ from fumehood.gateway.tools import Tools
 from fumehood.gateway.upstream import Upstream
 from fumehood.policy.model import Policy
 from fumehood.policy.rules.job import private_sources
+from fumehood.policy.units import Wait
+from fumehood.record.control import is_watched
 from fumehood.record.recorder import Recorder
 
 _USUAL_WAIT = 120
@@ -80,9 +82,9 @@ class Boundary:
         job.state.dry_run |= dry_run
         job.state.supervised |= supervised
         wait, notify = policy.approvals.wait, policy.approvals.notify
-        self.desk = desk = Desk(
-            job, recorder, clock, _USUAL_WAIT * bool(approver or notify) if wait is None else wait
-        )
+        if wait is None:
+            wait = Wait(_USUAL_WAIT * bool(approver or notify or is_watched(self._home)))
+        self.desk = desk = Desk(job, recorder, clock, wait)
         if approver:
             desk.listeners.append(
                 lambda each: background(announce.consult(approver, home_loop, desk, recorder, each))

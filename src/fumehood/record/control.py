@@ -3,9 +3,11 @@
 import contextlib
 import json
 import os
+import select
 import signal
 import socket
 import struct
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,6 +16,7 @@ from fumehood.errors import SandboxError
 from fumehood.guest import linux
 
 _ANSWER_SECONDS = 2
+_WATCHED_SECONDS = 90  # a browser lets a tab in the background ask only once a minute
 
 
 @contextlib.contextmanager
@@ -35,6 +38,18 @@ def peer_of(sock: Any) -> tuple[int, int]:
 def stop_all_marker(home: Path) -> Path:
     """Touched by `stop --all`, for the runs that are starting and do not listen yet."""
     return home / "stopped"
+
+
+def mark_watched(home: Path) -> None:
+    """A dashboard's page is open, so a person can be reached."""
+    (home / "watched").touch()
+
+
+def is_watched(home: Path) -> bool:
+    try:
+        return time.time() - (home / "watched").stat().st_mtime < _WATCHED_SECONDS
+    except FileNotFoundError:
+        return False
 
 
 def _birth(pid: int) -> str:
@@ -83,6 +98,18 @@ class Call:
         if self._replies and self._owner:
             with contextlib.suppress(OSError):
                 os.kill(self._owner, signal.SIGCONT)
+
+    def is_answered(self, seconds: float) -> bool:
+        """Whether `reply` would return at once. It can be asked again."""
+        if not self._replies:
+            return True
+        (waiting := select.poll()).register(self._sock, select.POLLIN)
+        return bool(waiting.poll(max(seconds, 0) * 1000))
+
+    def close(self) -> None:
+        if self._replies:
+            self._replies.close()
+        self._sock.close()
 
     def reply(self, *, patiently: bool = False) -> dict[str, Any] | None:
         """None if the run has ended."""

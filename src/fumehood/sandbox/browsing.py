@@ -43,6 +43,7 @@ class AsyncBrowser(Bound):
         from fumehood.browser.browser import Surroundings
         from fumehood.browser.chromium import VIEWPORT
         from fumehood.browser.downloads import Downloads
+        from fumehood.browser.helm import Helm
         from fumehood.browser.recording import Recording
         from fumehood.browser.steps import Ledger
 
@@ -69,7 +70,8 @@ class AsyncBrowser(Bound):
                 session.guest.background,
                 self._options.viewport or VIEWPORT,
             )
-            self._parts = around, Ledger(policy.browser, session.clock, recorder, recording)
+            session.helm = helm = Helm(session.clock, recorder, session.guest.background)
+            self._parts = around, Ledger(policy.browser, session.clock, recorder, recording, helm)
             session.at_wind_up.append(recording.write)
             if policy.browser.timeout != float("inf"):
                 session.guest.at_end(
@@ -183,6 +185,8 @@ class AsyncBrowser(Bound):
     @on_loop
     async def pages(self) -> list[AsyncPage]:
         """The open pages, oldest first, popups included."""
+        if helm := self._session.helm:
+            await helm.wait()
         tabs = list(self._browser.tabs.values()) if self._browser else []
         return [self._page(tab) for tab in tabs if tab is not self._spare]
 

@@ -42,6 +42,7 @@ from fumehood.threads import offload
 from fumehood.workspace.copy import Workspace
 
 if TYPE_CHECKING:
+    from fumehood.browser.helm import Helm
     from fumehood.sandbox.snapshots import Snapshots
 
 DEFAULT_LIFE = Duration(12 * 3600)  # a night's unattended work
@@ -74,6 +75,7 @@ class Session:
         self.is_warm = False  # it waits in a pool, with its clock held
         self.is_mirrored = False  # a client's project lies in the workspace
         self.run: LiveRun | None = None
+        self.helm: Helm | None = None  # once it has a browser
         self.guests: list[Guest] = []
         self._settings = settings
         self._folder = folder

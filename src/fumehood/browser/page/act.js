@@ -241,6 +241,14 @@ const calls = {
     };
   },
 
+  // The owner is about to type here, so the field is from now on read as dots. Gives its value, if it has the focus.
+  entrust() {
+    const element = focused();
+    if (!document.hasFocus() || frameIds.has(element)) return [];
+    if (element) holdsSecret.add(element);
+    return [typeof element?.value === "string" ? element.value : ""];
+  },
+
   async scroll(name, left, top) {
     begin();
     const element = name ? refs.element(name) : null;
