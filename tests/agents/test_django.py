@@ -107,7 +107,7 @@ def test_a_sign_in_with_no_model_then_in_english_then_from_the_cache(django, mod
     assert fumehood("run", OBJECTIVE, "--no-cache", "--timeout", "1")[:2] == (3, "timeout")
 
     (secret := Masker()).add(PASSWORD)
-    assert len(list(project.glob("out/*/video.webm"))) >= 3 and list(state.glob("replays/*.json"))
+    assert len(list(project.glob("out/*/video.webm"))) >= 3 and list(state.glob("replays/default/*.json"))
     assert not any(map(secret.finds, [*said, model.received, *contents(project, state)]))
 
 

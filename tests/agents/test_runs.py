@@ -6,7 +6,7 @@ import threading
 
 import pytest
 from support.models import Fault
-from support.shell import events, record_text, soon
+from support.shell import cli, events, record_text, soon
 
 import fumehood
 from fumehood import UsageError
@@ -49,9 +49,10 @@ def test_a_run_is_replayed_and_repaired_and_never_shows_its_secret(app, model, r
     refused = run(objective, model="ollama/absent")
     assert (refused.status, len(app.posts())) == ("failed", 5) and "nothing can repair" in refused.summary
 
-    (cached,) = state.glob("replays/*.json")
+    (cached,) = state.glob("replays/default/*.json")
     kept = cached.read_text() + model.received.decode() + record_text(first.run) + repr([first, again])
     assert "{{password}}" in cached.read_text() and "You sent *****" in kept and "p@ss" not in kept
+    assert cli("runs", "rm", "--tenant", "default", "--force").returncode == 0 and not cached.exists()
 
 
 def test_a_cached_judgement_holds_only_for_the_same_page(app, model, run):

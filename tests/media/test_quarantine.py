@@ -64,6 +64,13 @@ def test_a_denial_moves_withdraws_and_blocks_it_until_released(after, attached, 
     assert attached(path.with_name("renamed.png"), vision=True)[0].pieces()[0].part
 
 
+def test_it_is_erased_with_its_tenant_and_with_no_other(after, net):
+    after(lambda box: box.browser.open(f"{net.b.url}/steal"))
+    for tenant, left in (("other", 1), ("default", 0)):
+        assert cli("runs", "rm", "--tenant", tenant, "--force").returncode == 0
+        assert len(json.loads(cli("quarantine", "list", "--json").stdout)) == left
+
+
 @pytest.mark.parametrize(
     "html",
     [

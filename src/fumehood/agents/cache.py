@@ -139,10 +139,13 @@ def read_again(move: Move, content: str) -> str:
 class Cache:
     """One run's entries. Those that a passed run did not use are dropped."""
 
-    def __init__(self, folder: str | os.PathLike[str] | None, identity: str, masker: Masker) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str] | None, tenant: str, identity: str, masker: Masker
+    ) -> None:
         self._masker = masker
         self._is_ours = folder is None
-        self._path = Path(folder or state_home() / "replays", f"{self.key(identity)}.json")
+        name = self.key(f"{tenant} {identity}")  # tenants may be given the same folder
+        self._path = Path(folder or state_home() / "replays" / tenant, f"{name}.json")
         self.kept: dict[str, Entry] = {}
         self.used: dict[str, Entry] = {}
         with contextlib.suppress(OSError, ValueError, RecursionError):  # a cache that cannot be read is empty

@@ -84,9 +84,9 @@ class Runner(Bound):
             files = "".join([(await self._media.attach(path)).sha256 for path in manner.media.paths])
             # A replay compares a page's text, which says nothing of what a model saw in its pixels.
             if manner.cache and not manner.media.choices.vision:
-                whose = f"{self._box._session.tenant} {'' if manner.cache_dir else os.getcwd()}"
+                identity = ("" if manner.cache_dir else os.getcwd()) + plan.identity + files
                 self._cache = await offload(
-                    Cache, manner.cache_dir, whose + plan.identity + files, self._box.job.masker
+                    Cache, manner.cache_dir, self._box._session.tenant, identity, self._box.job.masker
                 )
             if not (self._cache and self._cache.kept):
                 await self._mind.choice()  # so that a test which cannot finish does not begin

@@ -23,7 +23,8 @@ def list_held(as_json: bool) -> None:
     if as_json:
         return show_json(
             [
-                msgspec.structs.asdict(each) | {"id": each.id, "path": str(quarantine.place(each.id))}
+                msgspec.structs.asdict(each)
+                | {"id": each.id, "path": str(quarantine.place(each.tenant, each.id))}
                 for each in held
             ]
         )

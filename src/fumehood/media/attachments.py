@@ -102,7 +102,7 @@ class Media(Bound):
         suffix = path.suffix.lower() if re.fullmatch(r"\.[A-Za-z0-9]{1,5}", path.suffix) else ""
         original = self._workplace() / f"original{suffix}"
         sha256, holds_secret = await offload(files.copy_in, path, original, masker)
-        if held := self._quarantine.get(id_of(self._session.tenant, sha256)):
+        if held := self._quarantine.get(self._session.tenant, id_of(self._session.tenant, sha256)):
             raise MediaError(
                 f"it is in quarantine: in run {held.run}, a model that had seen it tried {held.action}, which was "
                 f"denied. If you trust it, release it with `fumehood quarantine release {held.id}`"
@@ -156,7 +156,7 @@ class Media(Bound):
             try:
                 held = msgspec.convert(about | {"run": self._run, "tenant": self._session.tenant}, Held)
                 self._quarantine.hold(held, self._folder / each.sha256)
-                about["path"] = str(self._quarantine.place(held.id))
+                about["path"] = str(self._quarantine.place(held.tenant, held.id))
             except OSError as error:
                 about["reason"] = f"it could not be stored: {error.strerror}"
             self._session.recorder.note("media.quarantine", **about)

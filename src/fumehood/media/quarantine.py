@@ -54,18 +54,18 @@ class Quarantine:
     def __init__(self, home: Path) -> None:
         self._folder = home / "quarantine"
 
-    def place(self, ident: str) -> Path:
-        return self._folder / ident
+    def place(self, tenant: str, ident: str) -> Path:
+        return self._folder / tenant / ident
 
     def hold(self, held: Held, files: Path) -> None:
         """Moves the run's copies here, if it kept any."""
-        with building(self.place(held.id)) as folder:
+        with building(self.place(held.tenant, held.id)) as folder:
             (folder / _NOTE).write_bytes(msgspec.json.encode(held))
             with contextlib.suppress(FileNotFoundError):
                 files.rename(folder / "files")
 
-    def get(self, ident: str) -> Held | None:
-        note = self.place(ident) / _NOTE
+    def get(self, tenant: str, ident: str) -> Held | None:
+        note = self.place(tenant, ident) / _NOTE
         try:
             held = msgspec.json.decode(note.read_bytes(), type=Held)
         except FileNotFoundError:
@@ -78,7 +78,7 @@ class Quarantine:
 
     def all(self) -> list[Held]:
         """Newest first."""
-        notes = (self.get(folder.name) for folder in self._folder.glob("[0-9a-f]*"))
+        notes = (self.get(folder.parent.name, folder.name) for folder in self._folder.glob("*/[0-9a-f]*"))
         return sorted(filter(None, notes), key=lambda held: -held.time)
 
     def find(self, prefix: str) -> Held:
@@ -89,4 +89,4 @@ class Quarantine:
         return found[0]
 
     def remove(self, held: Held) -> None:
-        remove_tree(self.place(held.id))
+        remove_tree(self.place(held.tenant, held.id))

@@ -10,6 +10,10 @@ from fumehood.saved.templates import Templates
 from fumehood.text import some
 from fumehood.workspace.originals import Originals
 
+# The state folder's parts that have a folder for each tenant.
+_BY_TENANT = """deliveries embeddings evidence logins quarantine replays saved-tools sequences snapshots tokens
+workspaces"""
+
 
 def erase(store: Store, tenant: str, *, force: bool) -> dict[str, int]:
     runs = store.runs(check_name(tenant, "tenant"))
@@ -24,17 +28,7 @@ def erase(store: Store, tenant: str, *, force: bool) -> dict[str, int]:
     for workspace in workspaces:
         workspace.remove()
     Templates(store.home).erase(tenant)
-    for kind in (
-        "deliveries",
-        "embeddings",
-        "logins",
-        "snapshots",
-        "workspaces",
-        "tokens",
-        "saved-tools",
-        "sequences",
-        "evidence",
-    ):
+    for kind in _BY_TENANT.split():
         if (folder := store.home / kind / tenant).exists():
             discard_folder(folder)
     for project in {run.project for run in runs if run.project}:
