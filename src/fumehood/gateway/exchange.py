@@ -59,7 +59,8 @@ class Exchange:
             headers = [header for header in headers if header[0].lower() in preset.headers]
             headers.append((b"User-Agent", b"git/fumehood" if preset.preset == "github" else b"fumehood"))
         elif head.wants_websocket:
-            headers += _UPGRADE
+            # With no extension agreed, no message is compressed, so each can be searched.
+            headers = [each for each in headers if each[0].lower() != b"sec-websocket-extensions"] + _UPGRADE
         if self._filtered:
             headers = replies.readable(headers)
         if service := self._service:

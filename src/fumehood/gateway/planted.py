@@ -9,10 +9,11 @@ import hashlib
 import string
 from collections.abc import Callable
 
+from fumehood.gateway.frames import Unmasker
 from fumehood.gateway.streams import Connection
 from fumehood.record.masker import forms
 
-WATCHED_BYTES = 256 << 10  # of each request or tunnel, so that a big upload is not slowed
+WATCHED_BYTES = 256 << 10  # of each request, tunnel or WebSocket message, so that a big upload is not slowed
 _MOST_SIGHTINGS = 100
 _LOWER = bytes(range(256)).lower()
 _SEPARATORS = bytes(set(range(256)) - set((string.ascii_letters + string.digits).encode()))
@@ -76,22 +77,39 @@ class Watched(Connection):
         self._lookout = lookout
         self._channel = channel
         self._room = WATCHED_BYTES
-        self._tail = b""
+        self._tail = self._unmasked_tail = b""
+        self._unmasker: Unmasker | None = None
         self._found = False
         self._host: str | None = None  # None: not known yet
 
     def data_received(self, data: bytes) -> None:
         if self._room > 0:
-            window = self._tail + data[: self._room]
+            self._tail = self._search(self._tail + data[: self._room])
             self._room -= len(data)
-            self._tail = window[-_OVERLAP:]
-            if self._lookout.planted.is_in(window):
-                self._found, self._tail = True, b""
-                self._report()
+        self._search_frames(data)
         super().data_received(data)
 
+    def _search_frames(self, data: bytes) -> None:
+        if self._unmasker and (payloads := self._unmasker.feed(data)):
+            self._unmasked_tail = self._search(self._unmasked_tail + payloads)
+
+    def _search(self, window: bytes) -> bytes:
+        """Returns what must be searched again with the next bytes."""
+        if not self._lookout.planted.is_in(window):
+            return window[-_OVERLAP:]
+        self._found = True
+        self._report()
+        return b""
+
     def next_request(self) -> None:
-        self._room, self._host = WATCHED_BYTES, None
+        self._room, self._host, self._unmasker = WATCHED_BYTES, None, None
+
+    def expect_frames(self) -> None:
+        """All that has not been read yet is a WebSocket's, whose client masks what it sends."""
+        if self._host:
+            self._unmasker = Unmasker(WATCHED_BYTES)
+            for data in self._chunks:
+                self._search_frames(data)
 
     def bound_for(self, host: str) -> None:
         """Empty for a server inside, to which nothing is disclosed."""

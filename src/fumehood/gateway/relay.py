@@ -86,6 +86,8 @@ class Relay:
                 HeldBody(self._parts.bodies, self._client, head),
             )
             self._client.bound_for("" if self._parts.is_inside(action.host, action.port) else action.host)
+            if action.upgrade:
+                self._client.expect_frames()
             return await (self._call_tool if action.host == TOOLS_HOST else self._forward)(head, action, body)
         except Refused as refusal:
             status, text = 403, str(refusal)

@@ -22,7 +22,7 @@ Edit = Callable[[bytearray], bytes]
 LARGEST_EDITED = 64 << 20
 _STEP = 256 << 10
 # A compressed reply cannot be searched, and ranges could fetch a secret or a field a byte at a time.
-_HIDING = (b"accept-encoding", b"range", b"if-range", b"request-range", b"sec-websocket-extensions")
+_HIDING = (b"accept-encoding", b"range", b"if-range", b"request-range")
 # A session that the owner's key has opened is as good as the key.
 _KEPT_OUTSIDE = (b"set-cookie", b"set-cookie2")
 _ABOUT_THE_BYTES = (b"content-encoding", b"content-md5", b"content-digest", b"digest", b"etag")

@@ -1,7 +1,5 @@
 """A WebSocket to a service, read message by message."""
 
-import os
-import struct
 from collections.abc import AsyncIterator
 
 import msgspec
@@ -9,6 +7,7 @@ from msgspec.structs import replace
 
 from fumehood.gateway import bodies, messages, replies
 from fumehood.gateway.bodies import Bodies
+from fumehood.gateway.frames import CLOSE, CONTROL, LAST, OPCODE, RESERVED, SIZE_BYTES, TEXT, frame, xor
 from fumehood.gateway.judge import Judge, Passage, Refused
 from fumehood.gateway.messages import BadMessage
 from fumehood.gateway.streams import Connection
@@ -17,30 +16,12 @@ from fumehood.policy.payload import Payload
 from fumehood.policy.services import Service
 from fumehood.record.masker import Masker
 
-_LAST, _RESERVED, _CONTROL, _TEXT, _CLOSE = 0x80, 0x70, 8, 1, 8
 _LONGEST_CONTROL = 125
 _POLICY_VIOLATION = 1008
 
 
 async def _exactly(connection: Connection, size: int) -> bytes:
     return b"".join([data async for data in messages.read_body(connection, size)])
-
-
-def _xor(payload: bytes, key: bytes) -> bytes:
-    from websockets.utils import apply_mask
-
-    return apply_mask(payload, key)
-
-
-def _frame(opcode: int, payload: bytes, *, masked: bool = False) -> bytes:
-    size, bit = len(payload), 0x80 * masked
-    if size < 126:
-        head = struct.pack(">BB", _LAST | opcode, bit | size)
-    elif size < 65536:
-        head = struct.pack(">BBH", _LAST | opcode, bit | 126, size)
-    else:
-        head = struct.pack(">BBQ", _LAST | opcode, bit | 127, size)
-    return head + (key := os.urandom(4)) + _xor(payload, key) if masked else head + payload
 
 
 async def _messages(
@@ -52,21 +33,23 @@ async def _messages(
         while start := await connection.read(1):
             first, second = start[0], (await _exactly(connection, 1))[0]
             size = second & 127
-            size = size if size < 126 else int.from_bytes(await _exactly(connection, 2 if size == 126 else 8))
-            room = _LONGEST_CONTROL if first & _CONTROL else most - len(message)
-            if (second > 127) != masked or first & _RESERVED or size > room or allowance.is_spent:
+            size = (
+                int.from_bytes(await _exactly(connection, SIZE_BYTES[size])) if size in SIZE_BYTES else size
+            )
+            room = _LONGEST_CONTROL if first & CONTROL else most - len(message)
+            if (second > 127) != masked or first & RESERVED or size > room or allowance.is_spent:
                 raise BadMessage("a WebSocket message is wrongly masked, compressed or too large")
             allowance.held += len(message) + size - held
             held = len(message) + size
             key = await _exactly(connection, 4 * masked)
             payload = await _exactly(connection, size)
-            payload = _xor(payload, key) if masked else payload
-            if first & _CONTROL:  # it can come between fragments
-                yield first & 15, payload
+            payload = xor(payload, key) if masked else payload
+            if first & CONTROL:  # it can come between fragments
+                yield first & OPCODE, payload
                 continue
             message += payload
-            opcode = first & 15 or opcode
-            if first & _LAST:
+            opcode = first & OPCODE or opcode
+            if first & LAST:
                 yield opcode, bytes(message)
                 allowance.held -= held
                 message, held = bytearray(), 0
@@ -79,12 +62,12 @@ async def inbound(
 ) -> AsyncIterator[bytes]:
     """The server's frames, as the sandbox may have them."""
     async for opcode, data in _messages(server, allowance, replies.LARGEST_EDITED, masked=False):
-        if not opcode & _CONTROL:
+        if not opcode & CONTROL:
             if meter:
                 meter.message(data)
             if service.drop_fields:
                 data = replies.without(data, service.drop_fields, 101)
-        yield _frame(opcode, masker.data(data, same_length=True))
+        yield frame(opcode, masker.data(data, same_length=True))
 
 
 async def model_calls(
@@ -92,8 +75,8 @@ async def model_calls(
 ) -> AsyncIterator[bytes]:
     """The client's frames. Each message is decided, and recorded, as a request would be."""
     async for opcode, data in _messages(client, allowance, bodies.LARGEST, masked=True):
-        if data and not opcode & _CONTROL:
-            payload = Payload("", "application/json" if opcode == _TEXT else "", data)
+        if data and not opcode & CONTROL:
+            payload = Payload("", "application/json" if opcode == TEXT else "", data)
             action = replace(passage.action, payload=payload, under_way=False, approved=frozenset())
             try:
                 await judge.permit(action, client.gone, passage.addresses)
@@ -105,8 +88,8 @@ async def model_calls(
                     "message": judge.job.masker.text(f"fumehood: {refusal}"),
                 }
                 client.write(
-                    _frame(_TEXT, msgspec.json.encode({"type": "error", "status": 400, "error": error}))
+                    frame(TEXT, msgspec.json.encode({"type": "error", "status": 400, "error": error}))
                 )
-                client.write(_frame(_CLOSE, _POLICY_VIOLATION.to_bytes(2)))
+                client.write(frame(CLOSE, _POLICY_VIOLATION.to_bytes(2)))
                 return
-        yield _frame(opcode, data, masked=True)
+        yield frame(opcode, data, masked=True)
