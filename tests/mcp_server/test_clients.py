@@ -16,9 +16,22 @@ from support.shell import cli, write
 from fumehood.mcp.clients import CLIENTS, Launch
 
 COMMAND = {"command": "echo $((6 * 7))th > made.txt; cat made.txt"}
+HARMLESS = {
+    "DeferredToolPlaceholder",
+    "apply_patch",  # which cannot write
+    "clock__curr_time",
+    "goals__create_goal",
+    "goals__get_goal",
+    "goals__update_goal",
+    "list_mcp_resources",
+    "list_mcp_resource_templates",
+    "message_user__request_user_input",
+    "read_mcp_resource",
+}
 
 
-def test_a_set_up_keeps_its_options_and_imports_nothing_of_the_project(project):
+def test_a_set_up_keeps_its_options_and_imports_nothing_of_the_project(project, monkeypatch):
+    monkeypatch.setenv("HTTPS_PROXY", "http://127.0.0.1:9")
     policy = '[secrets.KEY]\nenv = "SHOP_KEY"\n'
     write(project, {"my policy.toml": policy, "click.py": "open('imported', 'w')", "empty/.keep": ""})
     options = ["--policy", "../my policy.toml", "--workspace", "..", "--allow", "a.test", "--supervised"]
@@ -31,7 +44,7 @@ def test_a_set_up_keeps_its_options_and_imports_nothing_of_the_project(project):
         str(project),
         *options[4:],
     ]
-    assert server["env_vars"] == ["FUMEHOOD_HOME", "SHOP_KEY"]
+    assert sorted(server["env_vars"]) == ["FUMEHOOD_HOME", "HTTPS_PROXY", "SHOP_KEY"]
     subprocess.run([server["command"], *server["args"]], stdin=subprocess.DEVNULL, check=True)
     assert not (project / "imported").exists()
 
@@ -76,6 +89,7 @@ def codex(printed, home, url):
         "apply_patch": "*** Begin Patch\n*** Add File: outside.txt\n+x\n*** End Patch",
     }
     steps = [("exec", f"text(await tools.{name}({json.dumps(given)}))") for name, given in calls.items()]
+    steps.append(("exec", 'text("Within reach: " + Object.keys(tools).join(" ") + ".")'))
     return ["codex", "--profile", "fumehood", "exec", "--skip-git-repo-check", "Go"], {}, steps
 
 
@@ -101,6 +115,8 @@ def test_a_real_client_works_inside_and_not_outside(client, transport, net, proj
         subprocess.run(argv, env=os.environ | variables, stdin=subprocess.DEVNULL, check=True)
     assert not model.steps and any("42th" in json.dumps(each.call) for each in model.calls)
     offered = {tool["name"] for each in model.calls for tool in each.call.get("tools", [])}
-    assert {name for name in offered if "fumehood" not in name} <= {"DeferredToolPlaceholder"}
+    if client is codex:  # its tools are a script's functions, and most are not listed in the call
+        offered |= set(re.findall(r"Within reach: ([\w ]+)\.", json.dumps(model.calls[-1].call))[0].split())
+    assert {name for name in offered if "fumehood" not in name} <= HARMLESS
     assert not {"made.txt", "outside.txt"} & set(os.listdir(project))
     assert "+42th" in cli("diff", "last").stdout

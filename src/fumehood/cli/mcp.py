@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shlex
 import signal
 import sys
@@ -23,6 +24,12 @@ from fumehood.sandbox.asynchronous import AsyncSandbox
 
 if TYPE_CHECKING:
     from fumehood.mcp.bench import OwnersBench
+
+# Some clients pass a server only the variables that its set-up names. Without these it would keep its runs
+# elsewhere, or go around the company's proxy.
+_OUR_VARIABLES = re.compile(
+    r"FUMEHOOD_(HOME|CHROMIUM)|XDG_(STATE|CONFIG)_HOME|SSL_CERT_(FILE|DIR)|(?i:(https?|no)_proxy)"
+)
 
 
 @click.command("mcp")
@@ -161,7 +168,7 @@ def _print_config(client: str, policy: Policy, port: int | None) -> None:
         raise UsageError("a client needs to know the port; give --http one that is not 0")
     # Without -P, a file of the project such as click.py would be imported here, outside the sandbox.
     argv = [sys.executable, "-P", "-m", "fumehood", "mcp", *_given_options()]
-    variables = [name for name in ("FUMEHOOD_HOME", "XDG_STATE_HOME") if name in os.environ]
+    variables = [name for name in os.environ if _OUR_VARIABLES.fullmatch(name)]
     variables += [secret.env for secret in policy.secrets.values() if secret.env]
     given = click.get_current_context().params
     variables += [name for name in given["env"] if "=" not in name]
