@@ -2,7 +2,6 @@
 
 from fumehood.isolation.backend import USER
 from fumehood.isolation.process.keeper import INSIDE_ID
-from fumehood.policy.model import Policy
 from fumehood.sandbox.asynchronous import AsyncSandbox
 from fumehood.sandbox.blocking import Sandbox
 from fumehood.sandbox.results import Result
@@ -14,12 +13,6 @@ NUL_PROBLEM = "fumehood: a command cannot hold a NUL character; write it as an e
 
 def core_of(box: Sandbox | AsyncSandbox) -> AsyncSandbox:
     return box._core if isinstance(box, Sandbox) else box
-
-
-def time_limit(policy: Policy, asked: float | None) -> float | None:
-    """A model often chooses the time, so it can shorten the policy's limit and never lengthen it."""
-    limits = [seconds for seconds in (asked, policy.limits.command.timeout) if seconds and seconds > 0]
-    return min(limits, default=None)
 
 
 def limit_notice(result: Result) -> str:

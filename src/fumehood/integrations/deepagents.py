@@ -6,7 +6,7 @@ from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, 
 from deepagents.backends.sandbox import BaseSandbox
 
 from fumehood.errors import FileError
-from fumehood.integrations.common import NUL_PROBLEM, core_of, limit_notice, time_limit
+from fumehood.integrations.common import NUL_PROBLEM, core_of, limit_notice
 from fumehood.sandbox.asynchronous import AsyncSandbox
 from fumehood.sandbox.blocking import Sandbox
 from fumehood.sandbox.bridge import Facade, blocking
@@ -30,8 +30,9 @@ def _problem(error: FileError) -> str:
 async def _execute(box: AsyncSandbox, command: str, timeout: int | None) -> ExecuteResponse:
     if "\0" in command:
         return ExecuteResponse(NUL_PROBLEM, CANNOT_EXECUTE)
-    asked = (box.policy.limits.command.timeout or _USUAL_SECONDS) if timeout is None else timeout
-    process = await box.spawn(command, timeout=time_limit(box.policy, asked), stdin=False, merge_stderr=True)
+    limits = box.policy.limits.command
+    asked = (limits.timeout or _USUAL_SECONDS) if timeout is None else timeout
+    process = await box.spawn(command, timeout=limits.timeout_within(asked), stdin=False, merge_stderr=True)
     try:
         result = await process.wait()
     finally:

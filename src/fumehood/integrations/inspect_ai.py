@@ -23,7 +23,7 @@ from pydantic import BaseModel, Field
 
 from fumehood.errors import FileError, SandboxError, UsageError
 from fumehood.gateway.job import Job
-from fumehood.integrations.common import limit_notice, time_limit, user_problem
+from fumehood.integrations.common import limit_notice, user_problem
 from fumehood.policy.model import Policy
 from fumehood.sandbox.asynchronous import AsyncSandbox
 
@@ -127,7 +127,7 @@ class FumehoodEnvironment(SandboxEnvironment):
     ) -> ExecResult[str]:
         self._is_furnished = True
         with _acting_as(user, *cmd):
-            seconds = time_limit(self.box.policy, timeout)
+            seconds = self.box.policy.limits.command.timeout_within(timeout)
             result = await self.box.exec(cmd, stdin=input, cwd=cwd or "", env=env, timeout=seconds)
         stdout, stderr = _tail(result.stdout_bytes), _tail(result.stderr_bytes)
         if result.timed_out:

@@ -27,7 +27,7 @@ from agents.sandbox.session.workspace_payloads import coerce_write_payload
 from agents.sandbox.types import ExecResult, ExposedPortEndpoint, User
 
 from fumehood.errors import FileError, MissingFileError, UsageError
-from fumehood.integrations.common import NUL_PROBLEM, limit_notice, time_limit, user_problem
+from fumehood.integrations.common import NUL_PROBLEM, limit_notice, user_problem
 from fumehood.sandbox.asynchronous import AsyncSandbox
 from fumehood.sandbox.process import CANNOT_EXECUTE
 from fumehood.workflows.toolkit.commands import Running
@@ -96,7 +96,7 @@ class FumehoodSession(BaseSandboxSession):
         )
 
     async def _exec_internal(self, *command: str | Path, timeout: float | None = None) -> ExecResult:
-        seconds = time_limit(self.box.policy, timeout)
+        seconds = self.box.policy.limits.command.timeout_within(timeout)
         result = await self.box.exec(command, cwd=self.state.manifest.root, env=self._env, timeout=seconds)
         if result.timed_out:
             raise ExecTimeoutError(command=command, timeout_s=seconds)
@@ -123,7 +123,7 @@ class FumehoodSession(BaseSandboxSession):
             argv,
             cwd=self.state.manifest.root,
             env=self._env,
-            timeout=time_limit(self.box.policy, timeout),
+            timeout=self.box.policy.limits.command.timeout_within(timeout),
             stdin=False,
             pty=tty,
             merge_stderr=True,

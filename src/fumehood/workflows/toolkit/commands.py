@@ -72,11 +72,6 @@ def _background(_: Toolbox) -> list[Running]:
     return []
 
 
-def _within_policy(toolbox: Toolbox, seconds: float) -> float:
-    """The SDK lets its caller pass the policy's limit for a command. A model may only stay under it."""
-    return min(seconds, toolbox.box.policy.limits.command.timeout or seconds)
-
-
 @tool()
 async def run_command(
     toolbox: Toolbox,
@@ -89,8 +84,9 @@ async def run_command(
     background, and port to wait until it listens."""
     if background or port:
         return await _start(toolbox, command, port, timeout)
+    seconds = toolbox.box.policy.limits.command.timeout_within(timeout)
     process = await toolbox.box.spawn(
-        command, timeout=_within_policy(toolbox, timeout), stdin=False, merge_stderr=True, keep_output=False
+        command, timeout=seconds, stdin=False, merge_stderr=True, keep_output=False
     )
     running = Running(process)
     try:
@@ -156,7 +152,8 @@ async def check_command(
 @tool()
 async def run_python(toolbox: Toolbox, code: str, timeout: Seconds = 120) -> Reply:
     """Run Python in the sandbox. Variables last between calls. Gives the output, the last value and any plots."""
-    result = await toolbox.box.python(code, timeout=(seconds := _within_policy(toolbox, timeout)))
+    seconds = toolbox.box.policy.limits.command.timeout_within(timeout)
+    result = await toolbox.box.python(code, timeout=seconds)
     parts = (result.stdout, result.stderr, result.text, result.error and result.error.traceback)
     output = joined(*(each.removesuffix("\n") for each in parts if each))
     status = "It raised an exception." if result.error else "" if output else "Done. No output."
