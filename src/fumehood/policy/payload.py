@@ -32,6 +32,12 @@ def is_json(kind: str) -> bool:
     return kind == "application/json" or kind.endswith("+json")
 
 
+def is_shallow(value: object, room: int) -> bool:
+    """Whether decoded JSON has at most so many levels."""
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return room > 0 and all(is_shallow(each, room - 1) for each in inner)
+
+
 def pairs(text: str) -> list[tuple[str, str]]:
     return parse_qsl(text, keep_blank_values=True, errors="backslashreplace")
 

@@ -12,6 +12,7 @@ import msgspec
 from fastapi import APIRouter
 
 from fumehood.errors import QuotaError, RecordError
+from fumehood.policy.payload import is_shallow
 from fumehood.record.home import write_whole
 from fumehood.record.log import Log
 from fumehood.record.store import Run, Store
@@ -61,11 +62,6 @@ class _Copy(Log):
         return self.moment or super()._now()
 
 
-def _is_shallow(value: object, room: int = _DEEPEST) -> bool:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return room > 0 and all(_is_shallow(each, room - 1) for each in inner)
-
-
 def _fits(kind: str, fields: dict[str, Any]) -> bool:
     try:
         msgspec.convert(fields, _Known)
@@ -83,7 +79,7 @@ def _add_event(log: _Copy, raw: msgspec.Raw) -> None:
     if (
         not isinstance(kind, str)
         or not re.fullmatch(r"[a-z][a-z0-9_.-]{0,60}", kind)
-        or not _is_shallow(event)
+        or not is_shallow(event, _DEEPEST)
     ):
         raise ValueError("an event has no proper type, or is nested too deeply")
     if not isinstance(moment, str) or not re.fullmatch(
