@@ -4,6 +4,7 @@ The process tier runs them all. The others run those marked `short`, under --all
 them all on that tier alone. A test marked `memory` leaves out the process tier.
 """
 
+import os
 import tomllib
 from pathlib import Path
 from typing import NamedTuple
@@ -74,3 +75,11 @@ def pytest_runtest_call(item):
         item.config.get_terminal_writer().line(f"\nknown failure: {item.name}: {reason}")
         return None
     pytest.fail(f"it passes now; take it out of {listed}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _runsc():
+    with pytest.MonkeyPatch.context() as patch:
+        if path := os.environ.get("FUMEHOOD_TEST_RUNSC"):
+            patch.setenv("FUMEHOOD_RUNSC", path)
+        yield

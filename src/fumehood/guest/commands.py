@@ -14,14 +14,15 @@ from fumehood.wire import frames
 
 # Linux ignores RLIMIT_LOCKS but hands it down through fork, exec and setsid, and nobody can raise it.
 # Lowered before each spawn, it marks all of a command's descendants, daemons too, with no cgroup.
-_RLIMIT_LOCKS = 10
+RLIMIT_LOCKS = 10
 _FIRST_MARK = 1 << 40
 _HIDING = 0  # the owner of a process whose mark was never given out; it ends with any command
 _SIGKILL = 9
 
 
 class Commands:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, mark: int) -> None:
+        self._mark = mark
         self._link = link
         self._home = b"/"
         self._environment: dict[bytes, bytes] = {}
@@ -49,7 +50,7 @@ class Commands:
         except OSError:
             raise OSError(errno.ENOTDIR, "no such folder") from None
         program = _find(argv[0], environment.get(b"PATH", b""))
-        resource.setrlimit(_RLIMIT_LOCKS, (_FIRST_MARK - len(self._marks),) * 2)
+        resource.setrlimit(self._mark, (_FIRST_MARK - len(self._marks),) * 2)
         self._marks.append(ident)
         theirs: list[int] = []
         try:
@@ -116,6 +117,15 @@ class Commands:
                 os.killpg(pid, int(number))
         self._link.done(ident)
 
+    def signal_all(self, ident: int, number: bytes) -> None:
+        os.kill(-1, int(number))
+        self._link.done(ident)
+
+    def keep_only(self, commands: set[int]) -> bool:
+        """The others run on, and their end is not reported. False if one of these has ended."""
+        self._running = {pid: command for pid, command in self._running.items() if command in commands}
+        return len(self._running) == len(commands)
+
     def resize(self, ident: int, command: bytes, rows: bytes, columns: bytes) -> None:
         if int(command) in self._terminals:
             _set_size(self._terminals[int(command)], int(rows), int(columns))
@@ -142,7 +152,7 @@ class Commands:
         for pid in usage.pids(self._proc):
             try:
                 if pid != os.getpid():
-                    mark = _FIRST_MARK - resource.prlimit(pid, _RLIMIT_LOCKS)[1]
+                    mark = _FIRST_MARK - resource.prlimit(pid, self._mark)[1]
                     owners.append((pid, self._marks[mark] if mark < len(self._marks) else _HIDING))
             except ProcessLookupError:
                 pass

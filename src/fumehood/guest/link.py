@@ -20,13 +20,25 @@ class Link:
         self._outgoing = bytearray()
 
     def attach(self, fd: int) -> None:
-        self._fd = os.dup(fd)
+        if self._fd < 0:
+            os.set_blocking(fd, False)
+            self._fd = os.dup(fd)
+
+    def forget_host(self, kept: set[int]) -> None:
+        """Drop all that was meant for the host before, and every channel but these."""
+        for ident, channel in list(self.channels.items()):
+            if ident in kept:
+                channel.start_again()
+            else:
+                channel.orphan()
+        self._outgoing.clear()
 
     def detach(self) -> None:
         """Finish the queued frames, so that the next stream starts on a frame's border."""
         os.set_blocking(self._fd, True)
         while self._outgoing:
             self.flush()
+        os.set_blocking(self._fd, False)
         self.loop.forget(self._fd)
         os.close(self._fd)
         self._fd = -1
@@ -81,6 +93,18 @@ class Channel:
             self._pump(eagerly=True)
         if self._last_bytes is not None:
             self._pump()
+
+    def start_again(self) -> None:
+        self._incoming.clear()
+        self.credit(frames.WINDOW - self._credit)
+
+    def orphan(self) -> None:
+        """Its command lives on: what it writes is dropped, and its input stays open and silent."""
+        if self._source >= 0:
+            self._link.loop.forget(self._source)
+            self._abandon()
+        self._link.loop.forget(self._sink)
+        del self._link.channels[self._id]
 
     def finish(self) -> None:
         """The command has ended. A child that holds its pipe gets a moment, as `exec > >(tee log)` needs."""
@@ -179,6 +203,9 @@ class Channel:
 class SocketChannel(Channel):
     def __init__(self, link: Link, ident: int, fd: int) -> None:
         super().__init__(link, ident, fd, os.dup(fd))
+
+    def orphan(self) -> None:
+        self.close()
 
     def _end_sink(self) -> None:
         sock = _socket.socket(fileno=self._sink)

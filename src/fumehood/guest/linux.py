@@ -17,23 +17,23 @@ libc.posix_spawnattr_setsigdefault(_attributes, _every_signal)
 libc.posix_spawnattr_setflags(_attributes, _SPAWN_SETSIGDEF | _SPAWN_SETSID)
 
 
-def _checked(result: int) -> int:
+def checked(result: int) -> int:
     if result < 0:
         raise OSError(number := ctypes.get_errno(), os.strerror(number))
     return result
 
 
 def memory_file(name: bytes) -> int:
-    return _checked(libc.memfd_create(name, _MFD_CLOEXEC))
+    return checked(libc.memfd_create(name, _MFD_CLOEXEC))
 
 
 def open_process(pid: int) -> int:
     """A descriptor that stays with this process when its id is given out again."""
-    return _checked(libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))))
+    return checked(libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))))
 
 
 def kill_process(pidfd: int) -> None:
-    _checked(libc.syscall(*map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, pidfd, _SIGKILL, 0, 0))))
+    checked(libc.syscall(*map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, pidfd, _SIGKILL, 0, 0))))
 
 
 def _strings(values: list[bytes]) -> ctypes.Array[ctypes.c_char_p]:

@@ -19,6 +19,12 @@ def _family(address: str) -> int:
     return _socket.AF_INET6 if ":" in address else _socket.AF_INET
 
 
+def _is_reset(packet: bytes) -> bool:
+    """What the filter in loopback.py keeps. gVisor ignores filters."""
+    tcp = packet[(packet[0] & 15) * 4 :]
+    return packet[12:14] != b"\x7f\0" and tcp[13:14] == b"\x14" and tcp[4:8] == bytes(4)
+
+
 class Network:
     def __init__(self, link: Link, door: _socket.socket | None, resets: int) -> None:
         """With a `door`, sockets are handed to the host whole; otherwise their bytes are relayed."""
@@ -28,6 +34,7 @@ class Network:
         self._resets = resets
         self._listeners: dict[bytes, dict[int, _socket.socket]] = {}
         self._ready: list[_socket.socket] = []
+        self._connecting: set[_socket.socket] = set()
         self._accepting: int | None = None
         self._dns = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM | _socket.SOCK_NONBLOCK)
         self._dns.bind((frames.GATEWAY_ADDRESS.encode(), 53))
@@ -47,13 +54,27 @@ class Network:
             self._watch(listener)
         self._link.done(ident)
 
+    def forget_host(self) -> None:
+        """Nothing that the host before has asked for is answered."""
+        self._accepting = None
+        for fd in (self._dns.fileno(), self._resets):
+            self._loop.forget(fd)
+        while self._connecting:
+            self._loop.forget((sock := self._connecting.pop()).fileno())
+            sock.close()
+        for address in list(self._listeners):
+            self._unlisten(address)
+
     def unlisten(self, ident: int, address: bytes) -> None:
+        self._unlisten(address)
+        self._link.done(ident)
+
+    def _unlisten(self, address: bytes) -> None:
         for listener in self._listeners.pop(address, {}).values():
             self._loop.forget(listener.fileno())
             if listener in self._ready:
                 self._ready.remove(listener)
             listener.close()
-        self._link.done(ident)
 
     def _watch(self, listener: _socket.socket) -> None:
         def ready() -> None:
@@ -85,6 +106,7 @@ class Network:
 
         def settled() -> None:
             self._loop.forget(sock.fileno())
+            self._connecting.remove(sock)
             problem = sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_ERROR)
             if not problem and at_once in (0, errno.EINPROGRESS):
                 self._hand_over(ident, sock)
@@ -96,6 +118,7 @@ class Network:
             else:
                 self._link.fail(ident, OSError(errno.ECONNREFUSED, "refused"))
 
+        self._connecting.add(sock)
         self._loop.watch(sock.fileno(), settled, write=True)
 
     def _hand_over(self, ident: int, sock: _socket.socket, *fields: bytes | int) -> None:
@@ -128,6 +151,8 @@ class Network:
     def refused(self, ident: int) -> None:
         def ready() -> None:
             packet = os.read(self._resets, 128)
+            if not _is_reset(packet):
+                return
             self._loop.forget(self._resets)
             (port,) = struct.unpack_from(">H", packet, (packet[0] & 15) * 4)
             self._link.done(ident, _socket.inet_ntoa(packet[12:16]).encode(), port)

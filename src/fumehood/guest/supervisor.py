@@ -1,7 +1,8 @@
 """The first process of a compartment: it does what the host asks, until the host has gone.
 
 It is handed a door, a socket on which each control stream arrives. The host can end one control
-stream and send another; commands and channels carry on.
+stream and send another; commands and channels carry on. Where no socket can be passed, the door is
+itself the one stream.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -12,7 +13,7 @@ import resource
 import struct
 
 from fumehood.guest import linux
-from fumehood.guest.commands import Commands
+from fumehood.guest.commands import RLIMIT_LOCKS, Commands
 from fumehood.guest.files import Files
 from fumehood.guest.link import Link
 from fumehood.guest.loop import Loop
@@ -29,14 +30,15 @@ _PR_SET_DUMPABLE = 4
 
 
 class Supervisor:
-    def __init__(self, *, hand_over: bool) -> None:
+    def __init__(self, *, hand_over: bool, one_stream: bool = False, mark: int = RLIMIT_LOCKS) -> None:
+        self._one_stream = one_stream
         self._loop = Loop()
         self._link = Link(self._loop)
         self._door = _socket.socket(fileno=DOOR_FD)
         self._decoder = frames.Decoder()
-        self._commands = commands = Commands(self._link)
+        self._commands = commands = Commands(self._link, mark)
         files = Files(self._link)
-        network = Network(self._link, self._door if hand_over else None, RESETS_FD)
+        self._network = network = Network(self._link, self._door if hand_over else None, RESETS_FD)
         self._requests: dict[int, Callable[..., None]] = {
             frames.BIND: commands.bind,
             frames.SPAWN: commands.spawn,
@@ -57,6 +59,8 @@ class Supervisor:
             frames.QUERY: network.query,
             frames.ANSWER: network.answer,
             frames.REFUSED: network.refused,
+            frames.SIGNAL_ALL: commands.signal_all,
+            frames.FORKED: self._forked,
         }
 
     def run(self) -> None:
@@ -69,7 +73,10 @@ class Supervisor:
             self._commands.reap()
 
         self._loop.watch(woken, child_ended)
-        self._loop.watch(DOOR_FD, self._open_door)
+        if self._one_stream:
+            self._loop.watch(DOOR_FD, lambda: self._receive(DOOR_FD))
+        else:
+            self._loop.watch(DOOR_FD, self._open_door)
         while True:
             self._loop.turn()
             self._link.flush()
@@ -80,7 +87,6 @@ class Supervisor:
             os._exit(0)
         (fd,) = struct.unpack("i", rights[0][2])
         os.set_blocking(fd, False)
-        self._link.attach(fd)
         self._loop.watch(fd, lambda: self._receive(fd))
 
     def _receive(self, fd: int) -> None:
@@ -88,6 +94,9 @@ class Supervisor:
             data = os.read(fd, frames.CHUNK)
         except BlockingIOError:
             return
+        self._link.attach(fd)
+        if not data and self._one_stream:
+            os._exit(0)
         if not data:
             self._loop.forget(fd)
             self._link.detach()
@@ -95,8 +104,20 @@ class Supervisor:
         for kind, ident, payload in self._decoder.feed(data):
             if kind in self._requests:
                 self._serve(kind, ident, payload)
+            elif kind == frames.GOODBYE:
+                self._link.send(frames.GOODBYE, 0)
+                self._link.detach()
             else:
                 self._carry(kind, ident, payload)
+
+    def _forked(self, ident: int, *commands: bytes) -> None:
+        kept = set(map(int, commands))
+        self._network.forget_host()
+        self._link.forget_host({command + offset for command in kept for offset in range(frames.COMMAND_IDS)})
+        if self._commands.keep_only(kept):
+            self._link.done(ident)
+        else:
+            self._link.fail(ident, OSError(errno.ESRCH, "a command has ended"))
 
     def _serve(self, kind: int, ident: int, payload: bytes) -> None:
         try:
@@ -121,7 +142,7 @@ class Supervisor:
             self._commands.release(ident)
 
 
-def main(transport: str) -> None:
+def main(transport: str, mark: int = RLIMIT_LOCKS) -> None:
     # Commands run as the same user. This keeps them from tracing us or taking our descriptors.
     linux.libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
     # The kernel drops a signal sent to a namespace's first process from inside, unless it has a handler.
@@ -134,4 +155,4 @@ def main(transport: str) -> None:
     os.umask(0o022)
     for fd in (DOOR_FD, RESETS_FD):
         os.set_inheritable(fd, False)
-    Supervisor(hand_over=transport == "sockets").run()
+    Supervisor(hand_over=transport == "sockets", one_stream=transport == "one stream", mark=mark).run()

@@ -92,6 +92,9 @@ class Machine(ABC):
     python: list[str]  # the supervisor's interpreter, for a sandbox that has no other
     direct_access: bool  # whether `own` volumes can be read from the host while the sandbox runs
     stores_memory = False  # whether it has `pause`, `resume` and `save`
+    # Its stream cannot end and be replaced, so `connect` gives the same one again, and a frame marks the end.
+    has_one_stream = False
+    counts_processes = True  # if `usage` cannot, the supervisors are asked
 
     @abstractmethod
     async def start(self, compartment: Compartment) -> None:

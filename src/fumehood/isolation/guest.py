@@ -61,6 +61,7 @@ def _entry(row: list[bytes]) -> Entry:
 class Guest:
     def __init__(self, machine: Machine, compartment: Compartment) -> None:
         self.compartment = compartment
+        self.is_detached = False
         self.on_lost: Callable[[FumehoodError], None] = lambda _: None
         self._machine = machine
         self._link = Link()
@@ -76,10 +77,39 @@ class Guest:
         await self._machine.start(self.compartment)
         await self._link.attach(await self._machine.connect(self.compartment))
 
+    async def detach(self) -> None:
+        """End the control stream. What is asked meanwhile waits for `attach`."""
+        self.is_detached = True
+        await self._link.detach(in_band=self._machine.has_one_stream)
+
+    async def attach(self) -> None:
+        self._link.send(frames.HELLO, 0)
+        await self._link.attach(await self._machine.connect(self.compartment))
+        self.is_detached = False
+
     async def reconnect(self) -> None:
         """Change to a new control stream. Commands and channels carry on."""
-        await self._link.detach()
-        await self._link.attach(await self._machine.connect(self.compartment))
+        await self.detach()
+        await self.attach()
+
+    def next_id(self) -> int:
+        return self._link.new_id()
+
+    async def take_over(self, next_id: int, commands: Sequence[int]) -> None:
+        """The first request to a restored supervisor. `commands` must have been adopted."""
+        self._link.skip_ids(next_id)
+        await self._link.request(frames.FORKED, *commands)
+
+    def adopt(self, command: int, on_exit: Callable[[int], None], flags: int) -> Spawned:
+        """The host's ends of a command."""
+        link = self._link
+        link.exits[command] = on_exit
+        return Spawned(
+            command,
+            link.channel(command),
+            None if flags & frames.TERMINAL else link.channel(command + frames.STDERR_OFFSET),
+            link.channel(command + frames.SIDE_OFFSET) if flags & frames.SIDE else None,
+        )
 
     def close(self, error: FumehoodError) -> None:
         self._link.close(error)
@@ -152,13 +182,7 @@ class Guest:
         ident = link.new_id(frames.COMMAND_IDS)
         words = [*map(os.fsencode, argv), *_variables(env)]
         answer = link.request(frames.SPAWN, os.fsencode(cwd), flags, *size, len(argv), *words, ident=ident)
-        spawned = Spawned(
-            ident,
-            link.channel(ident),
-            None if flags & frames.TERMINAL else link.channel(ident + frames.STDERR_OFFSET),
-            link.channel(ident + frames.SIDE_OFFSET) if flags & frames.SIDE else None,
-        )
-        link.exits[ident] = on_exit
+        spawned = self.adopt(ident, on_exit, flags)
         try:
             await answer
         except BaseException as error:
@@ -174,6 +198,10 @@ class Guest:
     async def signal(self, command: int, signal: int) -> None:
         with contextlib.suppress(ProcessLookupError):
             await self._link.request(frames.SIGNAL, command, signal)
+
+    async def signal_all(self, signal: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            await self._link.request(frames.SIGNAL_ALL, signal)
 
     async def kill(self, command: int) -> None:
         await self._link.request(frames.KILL, command)

@@ -132,14 +132,19 @@ class Link(asyncio.Protocol):
     async def attach(self, stream: Stream) -> None:
         await stream.attach(self)
 
-    async def detach(self) -> None:
+    async def detach(self, *, in_band: bool = False) -> None:
         """End the stream on a frame's border, both ways. What is sent meanwhile waits for the next."""
         assert self._transport
+        self.check()
+        if in_band:
+            self.send(frames.GOODBYE, 0)
         self._flush()
         self._attached = False
         self._detached = self._loop.create_future()
-        self._transport.write_eof()
+        if not in_band:
+            self._transport.write_eof()
         await self._detached
+        self.check()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -175,6 +180,8 @@ class Link(asyncio.Protocol):
         if frames.DATA <= kind <= frames.BROKEN:
             if channel := self.channels.get(ident):  # else we have closed it meanwhile
                 channel.receive(kind, payload)
+        elif kind == frames.GOODBYE and self._detached and self._transport:
+            self._transport.close()
         elif kind == frames.EXIT and ident in self.exits:
             self.exits.pop(ident)(number(payload, 0, 255))
         elif kind in (frames.DONE, frames.FAIL) and ident in self._requests:
@@ -188,6 +195,9 @@ class Link(asyncio.Protocol):
                 answer.set_result(payload.split(b"\0") if payload else [])
         else:
             raise frames.FrameError(f"a frame of kind {kind} answers nothing")
+
+    def skip_ids(self, first: int) -> None:
+        self._next_id = max(self._next_id, first)
 
     def new_id(self, count: int = 1) -> int:
         self.check()

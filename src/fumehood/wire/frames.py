@@ -24,6 +24,10 @@ CREDIT = 6  # bytes
 BROKEN = 7  # errno; the guest could not read or write the channel's descriptor
 CLOSE = 8
 
+# Streams
+HELLO = 9  # the guest sends nothing on a new stream until the host has
+GOODBYE = 10  # in place of the end of a stream that cannot end; the guest answers with the same
+
 # Requests
 BIND = 16  # folder, most processes, largest file, NAME=VALUE...
 SPAWN = 17  # folder, flags, rows, columns, argument count, arguments..., NAME=VALUE...
@@ -44,6 +48,8 @@ CONNECT = 31  # port -> handed over
 QUERY = 32  # -> asker, DNS packet in hex
 ANSWER = 33  # asker, DNS packet in hex
 REFUSED = 34  # -> address, port: a connection that found no listener
+SIGNAL_ALL = 35  # signal
+FORKED = 36  # commands...; a new host has the sandbox, and knows of nothing under way but these
 
 # SPAWN's flags
 STDIN = 1  # without it, the command reads /dev/null

@@ -30,14 +30,20 @@ def read_setting(path: str) -> str:
         return ""
 
 
-def find_bubblewrap(project: str = "") -> str:
+def find_wall(name: str, project: str = "") -> str | None:
     """On PATH, but never in the project: an activated virtualenv must not be able to supply the wall."""
     for folder in os.get_exec_path():
-        path = f"{folder}/bwrap"
+        path = f"{folder}/{name}"
         if os.path.isabs(path) and os.access(path, os.X_OK):
             places = (os.path.normpath(folder), os.path.realpath(folder))
             if not project or not any(f"{place}/".startswith(f"{project}/") for place in places):
                 return path
+    return None
+
+
+def find_bubblewrap(project: str = "") -> str:
+    if path := find_wall("bwrap", project):
+        return path
     raise HostError("bubblewrap (bwrap) is not installed, so nothing can be confined; run `fumehood setup`")
 
 

@@ -128,6 +128,9 @@ def _build(folder: Path, root_certificate: bytes) -> None:
         _put(etc / name, text.encode())
     (etc / "mtab").symlink_to("/proc/self/mounts")
     _add_roots(folder, root_certificate)
+    for profile in seccomp.PROFILES:  # for a tier whose guest loads its own
+        _put(own / f"filters/{profile}.bpf", (folder / f"{profile}.bpf").read_bytes())
+    seccomp.write_gvisor_filter(own / "filters/gvisor.bpf")
     _put(own / "gateway.pem", root_certificate)
     code = {own / "fumehood/__init__.py": b""}
     code |= {own / Path(path).relative_to(_PACKAGE.parent): Path(path).read_bytes() for path in _guest_code()}

@@ -7,7 +7,8 @@ the kernel ends everything below it, whatever the sandbox has done. bubblewrap n
 import fcntl
 import os
 
-from fumehood.isolation.process import loopback, syscalls
+from fumehood.guest import loopback
+from fumehood.isolation.process import syscalls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

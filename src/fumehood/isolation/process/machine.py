@@ -5,12 +5,13 @@ import contextlib
 import math
 import os
 import socket
+from collections.abc import Sequence
 from typing import Any
 
 from fumehood.errors import HostError
 from fumehood.gateway.streams import Stream
 from fumehood.guest import linux
-from fumehood.isolation.backend import HOME, USER, Backend, BootSpec, Machine, Usage, Volume
+from fumehood.isolation.backend import HOME, USER, Backend, BootSpec, Machine, Resources, Usage, Volume
 from fumehood.isolation.process import cgroups, foreign, host, meter, summon, toolchains
 from fumehood.isolation.process.image import CERTIFICATE_ENVIRONMENT, image_for
 from fumehood.isolation.process.launcher import ATTACHED
@@ -123,7 +124,7 @@ class ProcessMachine(Machine):
         self._disk = meter.DiskMeter(str(spec.scratch / "disk"), self._shared)
 
         self._parents = cgroups.find_parents(summon.keeper()[0])
-        self._cgroups = cgroups.Cgroups(self._parents, spec.resources)
+        self._cgroups = cgroups.Cgroups(self._parents, self._ceiling())
         self.enforcement = {
             limit: "enforced" if controller in self._cgroups.folders else "watched"
             for controller, limit in cgroups.LIMITS.items()
@@ -137,6 +138,17 @@ class ProcessMachine(Machine):
 
             available = sorted(os.sched_getaffinity(0))
             self._cpus = set(random.sample(available, min(math.ceil(spec.resources.cpus), len(available))))
+
+    def _ceiling(self) -> Resources:
+        """What the cgroups enforce."""
+        return self._spec.resources
+
+    def _arguments(
+        self, plan: Plan, compartment: Compartment, volumes: Sequence[Volume], python: list[str], profile: str
+    ) -> list[str]:
+        """For bubblewrap. `profile` names the filter of system calls."""
+        transport = "sockets" if self.direct_access else "streams"
+        return plan.arguments(volumes, python, nesting=compartment == "browser", transport=transport)
 
     def browser_command(self) -> list[str]:
         return [host.find_browser()]
@@ -152,8 +164,7 @@ class ProcessMachine(Machine):
             volumes = host_volumes(self._spec, programs + fonts, [temp])
             profile, python = "browser", [summon.PYTHON]
         plan = Plan(self._spec, self._image, self._drop_to)
-        transport = "sockets" if self.direct_access else "streams"
-        arguments = plan.arguments(volumes, python, nesting=compartment == "browser", transport=transport)
+        arguments = self._arguments(plan, compartment, volumes, python, profile)
         launched = self._launched[compartment] = _Launched()
         started = await launched.launch(
             {
@@ -216,9 +227,12 @@ class ProcessMachine(Machine):
     def hits(self) -> dict[str, int]:
         return self._cgroups.hits()
 
-    def usage(self) -> Usage:
+    def _keep_to_cpus(self) -> None:
         for pid in self._pids() if self._cpus else ():
             meter.confine_to_cpus(pid, self._cpus)
+
+    def usage(self) -> Usage:
+        self._keep_to_cpus()
         watched = self.enforcement["memory"] == "watched"
         return meter.sample(self._pids(), self._spec.resources.memory if watched else None)
 

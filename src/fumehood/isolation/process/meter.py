@@ -43,6 +43,10 @@ def _nameless(pid: int) -> Iterator[tuple[bool, int]]:
                             yield path.startswith("/memfd:"), info.st_blocks * 512
 
 
+def memory_files(pid: int) -> int:
+    return sum(size for in_memory, size in _nameless(pid) if in_memory)
+
+
 def _shared_memory(pid: int) -> int:
     with contextlib.suppress(OSError), _proc(pid) as proc:
         for process in usage.pids(proc)[1:]:
@@ -64,7 +68,7 @@ def sample(launchers: Sequence[int], memory_limit: int | None) -> Usage:
                 total.processes += threads
                 total.cpu_seconds += cpu / 1000
         if memory_limit:
-            files += _shared_memory(pid) + sum(size for in_memory, size in _nameless(pid) if in_memory)
+            files += _shared_memory(pid) + memory_files(pid)
     if memory_limit:
         total.memory = files + sum(resident for _, _, resident in residents)
         if total.memory > memory_limit:  # resident sizes count shared pages many times; look closer

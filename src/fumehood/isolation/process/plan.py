@@ -13,12 +13,15 @@ from fumehood.isolation.process.launcher import SECCOMP_FD, STAGE
 from fumehood.isolation.process.toolchains import SYSTEM, is_within
 from fumehood.record.home import real_file, real_folder
 
-_START = (
-    f"import sys; sys.path.append('{OWN_FILES}'); import fumehood.guest.supervisor as s; s.main(sys.argv[1])"
-)
 _CPU_FACTS = "/sys/devices/system/cpu"  # numerical libraries refuse to load without them
 _LOCAL_SETTINGS = ("/usr/etc", "/usr/local/etc")  # where a global npmrc and the like keep tokens
 _USUAL_HOME = "/home/user"  # code that was written for hosted sandboxes keeps its files there
+
+
+def guest_command(python: Sequence[str], module: str, *arguments: str) -> list[str]:
+    """Runs `main` of one of the guest's modules."""
+    code = f"import sys; sys.path.append('{OWN_FILES}'); import fumehood.guest.{module} as s; s.main(*sys.argv[1:])"
+    return [*python, "-I", "-S", "-X", "utf8", "-c", code, *arguments]
 
 
 def _has_user(system: Volume | None) -> bool:
@@ -70,11 +73,11 @@ class Plan:
         self.stage.append({"source": source, **step})
         return f"{STAGE}/{len(self.stage) - 1}"
 
-    def _mount(self, volume: Volume, covered: list[str]) -> list[str]:
+    def mount(self, volume: Volume, covered: list[str], under: str = "") -> list[str]:
         mapped = {"map_owner": True} if self._drop_to else {}
         if volume.kind == "hidden" and os.path.isdir(volume.source):
             covered.append(volume.target)
-            return ["--size", "4096", "--tmpfs", volume.target]
+            return ["--size", "4096", "--tmpfs", under + volume.target]
         if volume.kind == "hidden":
             source = self._staged(str(self._image / "blank"))
         elif volume.kind == "own":
@@ -86,7 +89,7 @@ class Plan:
             source = self._staged(volume.source, upper=upper, work=work, **mapped)
         else:
             source = self._staged(volume.source, **({} if volume.read_only else mapped))
-        return ["--ro-bind" if volume.read_only else "--bind", source, volume.target]
+        return ["--ro-bind" if volume.read_only else "--bind", source, under + volume.target]
 
     def _clear_way(self, target: str, volumes: Sequence[Volume], *, is_folder: bool) -> None:
         """bubblewrap would follow a link on the way to a mount, and a restored tree can hold any."""
@@ -107,35 +110,43 @@ class Plan:
         argv += ["--uid", inside, "--gid", inside, "--hostname", HOSTNAME, "--cap-drop", "ALL"]
         argv += ["--as-pid-1", "--die-with-parent", "--new-session", "--seccomp", str(SECCOMP_FD)]
         argv += [] if nesting else ["--disable-userns"]
-        # bubblewrap's own tmpfs mounts have no size, so they end up read-only.
-        covered = ["/dev"]
+        kernel = ["--proc", "/proc", "--dev", "/dev"]
+        kernel += ["--perms", "1777", "--size", str(self._spec.resources.memory), "--tmpfs", "/dev/shm"]
+        argv += [*self.tree(volumes, kernel, nesting=nesting), "--remount-ro", "/dev"]
+        return [*argv, "--chdir", "/", "--", *guest_command(python, "supervisor", transport)]
+
+    def tree(
+        self, volumes: Sequence[Volume], kernel: list[str], *, nesting: bool, under: str = ""
+    ) -> list[str]:
+        """The arguments that mount a compartment's files `under` a folder. `kernel` makes /proc and /dev."""
+        system = None if nesting else self._spec.system
+        argv: list[str] = []
+        covered: list[str] = []  # bubblewrap's own tmpfs mounts have no size, so they end up read-only
         links = {WORKSPACE: self._spec.workspace} if self._spec.workspace != WORKSPACE and not nesting else {}
         if self._spec.workspace == WORKSPACE and not nesting and not _has_user(system):
             links[_USUAL_HOME] = HOME
         if system:
-            argv += self._mount(system, covered)
+            argv += self.mount(system, covered, under)
             foreign.furnish(system, self._image, links, self._drop_to)
             links = {}
         else:
-            argv += ["--ro-bind", self._staged(str(self._image / "etc")), "/etc"]
+            argv += ["--ro-bind", self._staged(str(self._image / "etc")), f"{under}/etc"]
             links |= {path: os.readlink(path) for path in SYSTEM if os.path.islink(path)} | {
                 "/var/tmp": "/tmp"
             }
-        argv += ["--proc", "/proc", "--dev", "/dev"]
-        argv += ["--perms", "1777", "--size", str(self._spec.resources.memory), "--tmpfs", "/dev/shm"]
-        argv += ["--ro-bind", self._staged(str(self._image / "own")), OWN_FILES]
+        argv += [*kernel, "--ro-bind", self._staged(str(self._image / "own")), under + OWN_FILES]
         for volume in (each for each in volumes if each is not system):
             self._clear_way(volume.target, volumes, is_folder=not os.path.isfile(volume.source))
-            argv += self._mount(volume, covered)
+            argv += self.mount(volume, covered, under)
         for path, target in links.items():
             if not any(is_within(volume.target, [path]) for volume in volumes):
-                argv += ["--symlink", target, path]
+                argv += ["--symlink", target, under + path]
         for path in covered + ["/"] * (not system):
-            argv += ["--remount-ro", path]
-        return [*argv, "--chdir", "/", "--", *python, "-I", "-S", "-X", "utf8", "-c", _START, transport]
+            argv += ["--remount-ro", under + path]
+        return argv
 
     def attachment(self, layer: Volume) -> dict[str, Any]:
-        self._mount(layer, [])
+        self.mount(layer, [])
         return {
             "stage": self.stage,
             "attach_at": layer.target,

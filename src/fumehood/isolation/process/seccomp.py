@@ -75,6 +75,21 @@ _PRETENDED = """capset chown fchown fchownat lchown setfsgid setfsuid setgid set
     setreuid setuid"""
 
 
+def write_gvisor_filter(path: Path) -> None:
+    """Laid over a profile inside gVisor, to mend two ways in which it differs from Linux."""
+    import pyseccomp as seccomp
+
+    rules = seccomp.SyscallFilter(seccomp.ALLOW)
+    # Linux drops signals to the first process. Otherwise `pkill python` would end the sandbox.
+    for name in ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo"):
+        rules.add_rule(seccomp.ERRNO(0), name, seccomp.Arg(0, seccomp.MASKED_EQ, 0xFFFFFFFF, 1))
+    rules.add_rule(
+        seccomp.ERRNO(errno.EOPNOTSUPP), "lgetxattr"
+    )  # its EBADF for a link makes `ls -l` complain
+    with path.open("wb") as file:
+        rules.export_bpf(file)
+
+
 def write_filter(profile: str, path: Path) -> None:
     try:
         import pyseccomp as seccomp

@@ -1,12 +1,10 @@
-"""Sets up a compartment's network, which has loopback and nothing else. Runs in the launcher."""
+"""Sets up a compartment's network, which has loopback and nothing else. Runs before the supervisor, with rights."""
 
 import _socket
 import ctypes
 import fcntl
 import os
 import struct
-
-from fumehood.isolation.process import syscalls
 
 _SIOCSIFFLAGS, _UP_AND_RUNNING = 0x8914, 0x41
 _RTM_NEWADDR, _RTM_NEWROUTE = 20, 24
@@ -54,11 +52,32 @@ def configure() -> int:
     _ask(netlink, _RTM_NEWROUTE, route + _attribute(4, device) + _attribute(7, source))
     netlink.close()
     # The supervisor has no capabilities, and binds ports 53, 80 and 443.
-    syscalls.write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
+    with open("/proc/sys/net/ipv4/ip_unprivileged_port_start", "wb", 0) as setting:
+        setting.write(b"0")
+    return hear_resets()
 
+
+def claim_every_address() -> None:
+    """For gVisor, which has no local routes, but whose loopback answers for the whole of a subnet."""
+    netlink = _socket.socket(_socket.AF_NETLINK, _socket.SOCK_RAW)
+    for address in ("127.0.0.2", "192.0.0.8"):
+        half = struct.pack("BBBBI", _socket.AF_INET, 1, 0, 254, _LOOPBACK_INDEX)
+        try:
+            _ask(netlink, _RTM_NEWADDR, half + _attribute(2, _socket.inet_aton(address)))
+        except FileExistsError:
+            pass  # a build that restores addresses
+    netlink.close()
+
+
+def hear_resets() -> int:
     resets = _socket.socket(_socket.AF_INET, _socket.SOCK_RAW, _socket.IPPROTO_TCP)
     program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in _RESETS))
     resets.setsockopt(
         _socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(_RESETS), ctypes.addressof(program))
     )
     return resets.detach()
+
+
+def main() -> None:
+    """Run inside gVisor after a restore, which forgets the addresses."""
+    claim_every_address()

@@ -1,0 +1,1 @@
+"""The gVisor tier: runsc, within the walls of the process tier."""

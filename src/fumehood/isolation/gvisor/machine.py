@@ -1,0 +1,165 @@
+"""The gVisor tier's backend."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import os
+import socket
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+
+from fumehood.errors import SandboxError, UsageError
+from fumehood.gateway.streams import Stream
+from fumehood.isolation.backend import Backend, BootSpec, Machine, Resources, Usage, Volume
+from fumehood.isolation.gvisor import bundle, program
+from fumehood.isolation.process import meter
+from fumehood.isolation.process.keeper import INSIDE_ID
+from fumehood.isolation.process.machine import ProcessMachine
+from fumehood.isolation.process.plan import Plan, guest_command
+from fumehood.policy.actions import Compartment
+from fumehood.record.home import remove_tree
+from fumehood.threads import offload
+
+_OWN_MEMORY, _OWN_THREADS = 384 << 20, 512  # runsc's, for two compartments
+_THREADS_FOR_EACH = 4  # on the host, for one inside
+_BUILD = "runsc-version"
+_NAME, _BUNDLE = "sandbox", f"--bundle={bundle.STATE}"
+_PATIENCE_SECONDS = 600
+
+
+class GvisorMachine(ProcessMachine):
+    has_one_stream = True
+    counts_processes = False
+
+    def __init__(self, spec: BootSpec) -> None:
+        self._program = program.find(spec.workspace)
+        self.stores_memory = not self._program.is_old
+        if spec.memory and (build := (spec.memory / _BUILD).read_text()) != self._program.version:
+            raise UsageError(
+                f"this memory was stored by runsc {build}, and only that build can restore it; "
+                "start from the snapshot's files alone, with memory=False"
+            )
+        super().__init__(spec, streams_only=False)
+        self._streams: dict[Compartment, socket.socket] = {}
+        # The kernel could strike only gVisor as a whole, so the watchdog goes first, and ends one command.
+        self.enforcement |= {"memory": "watched", "processes": "watched"}
+        self.mechanism = f"runsc {self._program.version}, {self.mechanism}"
+
+    def _ceiling(self) -> Resources:
+        wanted = self._spec.resources
+        return dataclasses.replace(
+            wanted,
+            memory=wanted.memory * 5 // 4 + _OWN_MEMORY,
+            processes=min(wanted.processes * _THREADS_FOR_EACH + _OWN_THREADS, 1 << 22),
+        )
+
+    def _state(self, compartment: Compartment) -> Path:
+        return self._spec.scratch / f"gvisor-{compartment}"
+
+    def _arguments(
+        self, plan: Plan, compartment: Compartment, volumes: Sequence[Volume], python: list[str], profile: str
+    ) -> list[str]:
+        spec, state, is_code = self._spec, self._state(compartment), compartment == "code"
+        argv = bundle.surroundings(
+            plan, spec, self._program, self._image, state, spec.memory if is_code else None
+        )
+        user = 0 if is_code and spec.system and spec.as_root else INSIDE_ID
+        (config := state / "config.json").unlink(missing_ok=True)
+        with config.open("x") as file:
+            json.dump(bundle.configuration(spec, python, user, profile), file)
+            os.fchmod(file.fileno(), 0o644)
+        if not (is_code and spec.system):
+            argv += ["--size", str(1 << 20), "--tmpfs", bundle.ROOT]
+        kernel = [word for name in ("proc", "dev", "sys") for word in ("--dir", f"{bundle.ROOT}/{name}")]
+        argv += plan.tree(volumes, kernel, nesting=not is_code, under=bundle.ROOT)
+        return [*argv, "--remount-ro", "/", "--chdir", "/", "--", *bundle.driver_command(self._program)]
+
+    async def start(self, compartment: Compartment) -> None:
+        await super().start(compartment)
+        if self._spec.memory and compartment == "code":
+            await self._restore(bundle.SAVED)
+        else:
+            self._order(compartment, "run", _BUNDLE, _NAME, boots=True)
+
+    def _order(self, compartment: Compartment, *arguments: str, boots: bool = False) -> None:
+        # A dead compartment shows as the end of its stream, or of its door.
+        with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
+            fds = []
+            if boots:
+                self._drop_stream(compartment)
+                self._streams[compartment], theirs = socket.socketpair()
+                fds.append(stack.enter_context(theirs).fileno())
+            door, order = self._launched[compartment].door, b"\0".join(map(os.fsencode, arguments))
+            socket.send_fds(door, [order], fds) if fds else door.send(order)
+
+    async def _ask(self, aim: str, *arguments: str, boots: bool = False) -> None:
+        launched, answer = self._launched["code"], b""
+        self._order("code", *arguments, boots=boots)
+        with contextlib.suppress(OSError), launched.door.dup() as door:  # `stop` may close the original
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                answer = await asyncio.get_running_loop().sock_recv(door, 32)
+        if answer != b"0":
+            said = launched.output().strip().partition("\n")[0][:400] or "it did not answer"
+            raise SandboxError(f"gVisor could not {aim} the sandbox's memory: {said}")
+
+    async def _restore(self, image: str) -> None:
+        await self._ask("restore", "restore", "--detach", _BUNDLE, f"--image-path={image}", _NAME, boots=True)
+        self._order("code", "wait", _NAME)
+        await self._ask("restore", "exec", _NAME, *guest_command(self.python, "loopback"))
+
+    def _drop_stream(self, compartment: Compartment) -> None:
+        if stream := self._streams.pop(compartment, None):
+            stream.close()
+
+    async def connect(self, compartment: Compartment) -> Stream:
+        if compartment not in self._streams:
+            raise SandboxError(f"the {compartment} compartment has ended; start a new sandbox")
+        return Stream(self._streams[compartment].dup())
+
+    def take_socket(self, compartment: Compartment) -> Stream:
+        raise ConnectionResetError
+
+    async def attach(self, layer: Volume) -> bool:
+        return False
+
+    async def pause(self) -> None:
+        await offload(remove_tree, self._state("code") / "memory")
+        await self._ask("store", "checkpoint", f"--image-path={bundle.STATE}/memory", _NAME)
+
+    async def resume(self) -> None:
+        await self._restore(f"{bundle.STATE}/memory")
+        await offload(remove_tree, self._state("code") / "memory")
+
+    async def save(self, folder: Path) -> None:
+        await self.pause()
+        try:
+            await offload(self._keep, folder)
+        finally:
+            await self.resume()
+
+    def _keep(self, folder: Path) -> None:
+        for file in (self._state("code") / "memory").iterdir():
+            if stat.S_ISREG(file.lstat().st_mode):
+                os.link(file, folder / file.name, follow_symlinks=False)
+        (folder / _BUILD).write_text(self._program.version)
+
+    def usage(self) -> Usage:
+        self._keep_to_cpus()
+        pids = self._pids()
+        return Usage(sum(map(meter.memory_files, pids)), 0, meter.sample(pids, None).cpu_seconds)
+
+    async def stop(self, compartment: Compartment) -> None:
+        await super().stop(compartment)
+        if compartment not in self._launched:
+            self._drop_stream(compartment)
+
+
+class GvisorBackend(Backend):
+    def prepare(self, spec: BootSpec) -> Machine:
+        return GvisorMachine(spec)
+
+    def describe(self, home: Path) -> list[str]:
+        found = program.find()
+        return [f"runsc {found.version} at {found.path}", *found.faults]
