@@ -148,6 +148,10 @@ class Watchdog:
 
     async def _sample(self) -> bool:
         usage, resources = await offload(self._machine.usage), self._resources
+        if self._guests[0].is_detached:  # paused
+            return False
+        if not self._machine.counts_processes:
+            usage.processes = await self._count_processes()
         if limit := self._count_strikes().get("processes"):  # or a fork bomb would keep the sandbox full
             await self._end_largest(limit, "processes")
         if usage.memory > resources.memory:
@@ -160,6 +164,16 @@ class Watchdog:
             self._abort(self._limit("cpu_time"))
         await self._check_commands()
         return not self.is_drowsy and (bool(self.running) or usage.processes > _IDLE_PROCESSES)
+
+    async def _count_processes(self) -> int:
+        total = _IDLE_PROCESSES
+        for guest in list(self._guests):
+            with contextlib.suppress(
+                FumehoodError, TimeoutError
+            ):  # a cgroup bounds one that lies or is silent
+                async with asyncio.timeout(_ANSWER_SECONDS):
+                    total += sum(used.processes for used in (await guest.usage()).values())
+        return total
 
     async def _still_over(self, name: str) -> None:
         self._over_since = self._over_since or time.monotonic()
