@@ -6,10 +6,10 @@ import subprocess
 
 import hypothesis
 import pytest
-from support import servers
+from support import servers, ways
 from support.shell import write
 
-from fumehood import Sandbox
+import fumehood
 
 pytest_plugins = ["support.models", "support.shop", "support.tiers"]
 
@@ -21,6 +21,12 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="add the tests that need big programs")
+    parser.addoption("--sandboxes", metavar="WAY", help="make them as tests/support/ways/WAY.py does")
+
+
+def pytest_configure(config):
+    if way := config.getoption("--sandboxes"):
+        config.pluginmanager.register(ways.Switch(way))
 
 
 def pytest_sessionstart(session):
@@ -75,7 +81,7 @@ def project(tmp_path, monkeypatch):
 
 @pytest.fixture
 def box():
-    with Sandbox() as sandbox:
+    with fumehood.Sandbox() as sandbox:
         yield sandbox
 
 

@@ -121,6 +121,6 @@ def list_tokens(as_json: bool) -> None:
 @token_command.command()
 @click.argument("name", metavar="ID")
 def revoke(name: str) -> None:
-    """End a token. The sandboxes that only it kept in use end soon after."""
+    """End a token, and the sandboxes that no other token has used."""
     tokens.Tokens(state_home()).revoke(name)
     say(f"the token {name} is revoked")

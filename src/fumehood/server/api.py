@@ -39,6 +39,7 @@ _FAILURES = {
 }
 _REFERENCE = "#/components/schemas/{name}"
 _CHUNK = 1 << 20
+_SPARE = 16
 
 
 def refusal(error: FumehoodError, state: wire.State | None = None) -> Response:
@@ -65,6 +66,7 @@ class Ask:
     def hosted(self) -> Hosted:
         hosted = self.service.registry.find(self.tenant, self.path["id"])
         self.held.enter_context(hosted.in_use())
+        hosted.callers.add(self.caller)
         return hosted
 
     async def chunks_of(self, file: IO[bytes]) -> AsyncIterator[bytes]:
@@ -182,14 +184,18 @@ class Api:
         query: Any = None,
         gives: Any = None,
         only_waits: bool = False,
+        frees: bool = False,
     ) -> Callable[[H], H]:
-        """`place` is a method and a path. The token needs one of `rights`. `bytes` are streamed."""
+        """`place` is a method and a path. The token needs one of `rights`. `bytes` are streamed.
+
+        A route that `frees` ends other requests, so it is served even when they have used up the quota.
+        """
         method, path = place.split()
         status = 200 if gives else 204
 
         async def answer(handler: Handler, ask: Ask) -> Response:
             request = ask.request
-            ask.held.enter_context(self._service.counted(ask.tenant, only_waits=only_waits))
+            ask.held.enter_context(self._service.counted(ask.tenant, only_waits=only_waits, spare=frees * _SPARE))
             ask.query = query and _query(request, query)
             if body is bytes:
                 result = await handler(ask)

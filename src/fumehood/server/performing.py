@@ -1,12 +1,12 @@
 """Performs a call of the table on a sandbox, within its tenant's terms. It knows nothing of HTTP."""
 
+import contextlib
 import itertools
 from typing import Any
 
 import msgspec
 
 from fumehood.browser.downloads import Download
-from fumehood.errors import QuotaError
 from fumehood.gateway.approvals import Approval
 from fumehood.sandbox.asynchronous import AsyncSandbox
 from fumehood.sandbox.page import AsyncPage
@@ -14,7 +14,6 @@ from fumehood.sandbox.process import AsyncProcess
 from fumehood.sandbox.remote.calls import Call
 from fumehood.sandbox.remote.problems import NotFoundError, problem_of
 from fumehood.sandbox.remote.wire import PageHandle, ProcessHandle, State
-from fumehood.saved import snapshots
 from fumehood.server.narrowing import check_command
 from fumehood.server.registry import Hosted, Registry
 
@@ -66,10 +65,6 @@ class Performer:
             check_command(registry.settings.policy(tenant), limits)
         elif call.name in ("rollback", "mount"):
             arguments.snapshot = registry.snapshot(tenant, arguments.snapshot).about.id
-        elif call.name == "snapshot":
-            most = registry.settings.tenant(tenant).max_snapshots
-            if len(snapshots.every(registry.home, tenant)) >= most:
-                raise QuotaError(f"{tenant} has its quota of {most} snapshots; remove one, then try again")
         return arguments
 
     def _forget_old(self) -> None:
@@ -104,5 +99,7 @@ class Performer:
         return State(problem_of(error) if error else None, self._page(page) if page else None)
 
     async def perform(self, call: Call, handle: str, arguments: msgspec.Struct) -> Any:
-        result = await call.perform(self._target(call.place, handle), self._checked(call, arguments))
+        is_snapshot = call.method is AsyncSandbox.snapshot
+        async with self._registry.snapshot_room(self._tenant) if is_snapshot else contextlib.nullcontext():
+            result = await call.perform(self._target(call.place, handle), self._checked(call, arguments))
         return call.reply(self._travelling(result), self.state(call, handle))

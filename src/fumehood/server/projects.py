@@ -18,6 +18,7 @@ from fumehood.sandbox.session import Session
 from fumehood.server.api import Api, Ask
 from fumehood.server.registry import Hosted
 from fumehood.server.runs import hosted_run, own_run
+from fumehood.server.service import Service
 from fumehood.text import one_line
 from fumehood.threads import offload
 from fumehood.wire import frames
@@ -88,6 +89,10 @@ async def _so_far(ask: Ask, hosted: Hosted) -> IO[bytes] | None:
 
 def _kept(ask: Ask) -> Path:
     return ask.service.store.artifacts(own_run(ask).id) / _KEPT
+
+
+def awaits_client(service: Service, ended: Hosted) -> bool:
+    return (service.store.artifacts(ended.id) / _KEPT).exists()
 
 
 def add_routes(api: Api) -> None:

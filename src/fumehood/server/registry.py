@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,9 @@ from fumehood.sandbox.remote.wire import Order
 from fumehood.saved import named, snapshots
 from fumehood.server.narrowing import narrowed
 from fumehood.server.settings import Settings
+from fumehood.server.tokens import Caller
 from fumehood.text import one_line
+from fumehood.threads import offload
 
 _LINGER_SECONDS = 300  # an ended sandbox still says why, and gives its last output
 _MOST_LINGERING = 64  # for each tenant
@@ -34,6 +36,7 @@ class Hosted:
         self.title = title
         self.idle = idle
         self.extras: dict[str, Any] = {}  # what each front keeps with it
+        self.callers: set[Caller] = set()  # whose tokens have used it; it ends with the last of them
         self.closed = asyncio.Event()  # its record is whole, and its place is free
         self._users = 0
         self._timer: asyncio.TimerHandle | None = None
@@ -71,6 +74,7 @@ class Registry:
         self.on_start: list[Callable[[Hosted], object]] = []
         self._free = asyncio.Semaphore(settings.file.max_sandboxes)
         self._hosted: dict[str, Hosted] = {}
+        self._snapshotting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._keepers: set[asyncio.Task[None]] = set()
 
     def _check_open(self) -> None:
@@ -107,6 +111,15 @@ class Registry:
                 self._free.release()
         finally:
             self.places[tenant] -= 1
+
+    @contextlib.asynccontextmanager
+    async def snapshot_room(self, tenant: str) -> AsyncIterator[None]:
+        """One at a time, since a snapshot is counted only once it is stored."""
+        async with self._snapshotting[tenant]:
+            most = self.settings.tenant(tenant).max_snapshots
+            if len(await offload(snapshots.every, self.home, tenant)) >= most:
+                raise QuotaError(f"{tenant} has its quota of {most} snapshots; remove one, then try again")
+            yield
 
     def snapshot(self, tenant: str, name: str) -> snapshots.Stored:
         """By id or unique prefix. Unlike on the command line, a tenant does not have the owner's too."""
@@ -198,9 +211,12 @@ class Registry:
         await hosted.box.close(exit_code=exit_code)
         await hosted.closed.wait()
 
-    async def close(self) -> None:
+    async def close(self) -> list[Hosted]:
+        """Returns those that this has ended."""
         self.is_closing = True
-        for hosted in list(self._hosted.values()):
+        ended = [each for each in self._hosted.values() if each.box.is_open]
+        for hosted in ended:
             hosted.end("the server was shut down")
         while self._keepers:
             await asyncio.wait(self._keepers)
+        return ended

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
 import uvicorn
@@ -12,11 +12,13 @@ from fumehood.errors import UsageError
 from fumehood.gateway import own_ports
 from fumehood.policy import hosts
 from fumehood.sandbox.bridge import Bound
+from fumehood.server import projects
 from fumehood.server.app import create_app
 from fumehood.server.service import Service
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none is closed under a request
 _LAST_REPLIES_SECONDS = 3
+_TOKEN_SECONDS = 1  # how long a sandbox can outlive its last token
 
 
 class Tls(NamedTuple):
@@ -61,19 +63,30 @@ class Running(Bound):
         self.url = f"{'https' if tls else 'http'}://{hosts.authority(host, self.port)}"
 
     def __enter__(self) -> Self:
-        self._serving = self._submit(self._server.serve([self._listener]))
+        self._serving = self._submit(self._serve())
         return self
+
+    async def _serve(self) -> None:
+        serving = asyncio.create_task(self._server.serve([self._listener]))
+        while not serving.done():
+            self.service.end_orphans()
+            await asyncio.wait([serving], timeout=_TOKEN_SECONDS)
+        await serving
+
+    async def _grace(self, is_needed: Callable[[], object]) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(min(self.service.settings.file.grace, 1e9)):
+                while is_needed():
+                    await asyncio.sleep(0.02)
 
     async def _drain(self) -> None:
         self.service.registry.is_closing = True
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(min(self.service.settings.file.grace, 1e9)):
-                while self.service.working:
-                    await asyncio.sleep(0.02)
-        await self.service.registry.close()
+        await self._grace(lambda: self.service.working)
+        ended = await self.service.registry.close()
+        await self._grace(lambda: any(projects.awaits_client(self.service, each) for each in ended))
 
     def __exit__(self, *_: object) -> None:
-        """No new sandbox starts, requests get time to finish, then every sandbox ends with its record whole."""
+        """No new sandbox starts, requests get time to finish, every sandbox ends, and clients fetch their changes."""
         self._submit(self._drain()).result()
         self._server.should_exit = True
         with self._listener:

@@ -97,7 +97,7 @@ def _add_record(api: Api) -> None:
 
 
 def _add_controls(api: Api) -> None:
-    @api.route("POST /runs/{run}/stop", "run", "approve", body=wire.Stopping)
+    @api.route("POST /runs/{run}/stop", "run", "approve", body=wire.Stopping, frees=True)
     async def stop_run(ask: Ask) -> None:
         """Cut the sandbox off, end it, and run its secrets' `revoke` commands."""
         run = own_run(ask)
@@ -121,7 +121,7 @@ def _add_controls(api: Api) -> None:
                 )
         return list(map(without_paths, found))
 
-    @api.route("POST /runs/{run}/approvals/{approval}", "approve", body=wire.Verdict)
+    @api.route("POST /runs/{run}/approvals/{approval}", "approve", body=wire.Verdict, frees=True)
     async def answer_approval(ask: Ask) -> None:
         run, name, answer = own_run(ask), ask.path["approval"], ask.body.answer
         if hosted := hosted_run(ask):

@@ -58,7 +58,9 @@ def _add_life(api: Api) -> None:
         """Start a sandbox. If the server is full, this waits in its queue."""
         if ask.body.attended:
             ask.caller.need("approve")
-        return _status(await ask.service.registry.create(ask.tenant, ask.body))
+        hosted = await ask.service.registry.create(ask.tenant, ask.body)
+        hosted.callers.add(ask.caller)
+        return _status(hosted)
 
     @api.route("GET /sandboxes", "run", "approve", gives=list[wire.Status])
     async def list_sandboxes(ask: Ask) -> list[wire.Status]:
@@ -77,7 +79,7 @@ def _add_life(api: Api) -> None:
         hosted.idle = max(hosted.idle, ask.service.settings.file.idle)
         return _status(hosted)
 
-    @api.route("POST /sandboxes/{id}/close", "run", body=wire.Closing, gives=wire.Status)
+    @api.route("POST /sandboxes/{id}/close", "run", body=wire.Closing, gives=wire.Status, frees=True)
     async def close_sandbox(ask: Ask) -> wire.Status:
         """End every process, and free the sandbox's place. Safe to repeat."""
         await ask.service.registry.end(hosted := ask.hosted(), ask.body.exit_code)

@@ -1,6 +1,7 @@
 """What every route of the server has at hand."""
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Iterator
 
@@ -32,9 +33,17 @@ class Service:
             caller.need(*any_of)
         return caller
 
+    def end_orphans(self) -> None:
+        """A token is checked when a request begins, and a command that it began could run on for an hour."""
+        stands = functools.cache(self.tokens.still_stands)
+        for tenant in self.registry.places:
+            for hosted in self.registry.every(tenant):
+                if hosted.callers and not any(map(stands, hosted.callers)):
+                    hosted.end("the sandbox's token has expired, or was revoked")
+
     @contextlib.contextmanager
-    def counted(self, tenant: str, *, only_waits: bool = False) -> Iterator[None]:
-        if self.requests[tenant] >= (most := self.settings.tenant(tenant).max_requests):
+    def counted(self, tenant: str, *, only_waits: bool = False, spare: int = 0) -> Iterator[None]:
+        if self.requests[tenant] >= (most := self.settings.tenant(tenant).max_requests) + spare:
             raise QuotaError(f"{tenant} has its quota of {most} requests under way; wait for some to end")
         self.requests[tenant] += 1
         self.working += not only_waits

@@ -33,12 +33,19 @@ class Caller(msgspec.Struct, frozen=True):
     note: str = ""
     format: int = FORMAT
 
+    @property
+    def has_expired(self) -> bool:
+        return self.expires is not None and self.expires <= time.time()
+
     def need(self, *any_of: Right) -> None:
         if not set(any_of) & set(self.rights):
             raise AccessError(
                 f"this token lacks the right {' or '.join(any_of)}; "
                 f"the server's owner can issue one with `fumehood token create --can {any_of[0]}`"
             )
+
+
+_THE_OWNER = Caller("owner", OWNER, RIGHTS)
 
 
 def _digest(token: str) -> str:
@@ -103,15 +110,20 @@ class Tokens:
             raise UsageError(f"there is no token {one_line(name, 12)!r}; `fumehood token list` shows the ids")
         found[0].unlink()
 
+    def still_stands(self, caller: Caller) -> bool:
+        return caller is _THE_OWNER or (
+            not caller.has_expired and any((self._folder / caller.tenant).glob(f"{caller.id}*"))
+        )
+
     def identify(self, token: str | None) -> Caller:
         if not token:
             raise TokenError("this server wants a token; send it as `Authorization: Bearer TOKEN`")
         digest = _digest(token)
         if self._owners and hmac.compare_digest(digest, self._owners):
-            return Caller("owner", OWNER, RIGHTS)
+            return _THE_OWNER
         caller = next(map(_read, self._folder.glob(f"*/{digest}")), None)
         if caller is None:
             raise TokenError("the token is unknown, or was revoked; ask the server's owner for a new one")
-        if caller.expires is not None and caller.expires <= time.time():
+        if caller.has_expired:
             raise TokenError("the token has expired; ask the server's owner for a new one")
         return caller

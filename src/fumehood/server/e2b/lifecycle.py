@@ -152,6 +152,7 @@ class Lifecycle:
         return made
 
     def _opened(self, found: Adapted, request: Request, caller: Caller) -> Json:
+        found.hosted.callers.add(caller)
         key = found.keys.setdefault(caller.id, Key(self._service.tokens, request.headers["x-api-key"]))
         host = request.url.hostname or "localhost"
         place = hosts.authority("localhost" if hosts.is_localhost(host) else host, request.url.port)
