@@ -51,13 +51,21 @@ def environment(machine: Machine, boundary: Boundary, settings: Settings, launch
     return whole
 
 
+def needs_locks(job: Job, policy: Policy) -> bool:
+    may_be_private = (
+        job.state.private
+        or policy.services
+        or policy.tools
+        or policy.opens_the_web
+        or policy.workspace.private
+    )
+    return bool(may_be_private) or policy.network.packages == "locked"
+
+
 async def join_job(job: Job, policy: Policy, workspace: Workspace, start: Start) -> None:
     state, found = job.state, start.source.about.locked if start.source else Locked()
     state.holds_files |= workspace.holds_files or start.is_whole or bool(start.named)
-    may_be_private = (
-        state.private or policy.services or policy.tools or policy.opens_the_web or policy.workspace.private
-    )
-    if workspace.survey and (may_be_private or policy.network.packages == "locked"):
+    if workspace.survey and needs_locks(job, policy):
         from fumehood.workspace.lockfiles import locked
 
         found = await offload(locked, workspace.survey)

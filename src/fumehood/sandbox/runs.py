@@ -31,8 +31,8 @@ class LiveRun:
         _ours.add(run)
 
     @classmethod
-    def begin(cls, store: Store) -> LiveRun:
-        run, live = os.urandom(6).hex(), _live(store)
+    def begin(cls, store: Store, run: str = "") -> LiveRun:
+        run, live = run or os.urandom(6).hex(), _live(store)
         with Lock(live, shared=True):  # or the folder could be taken for abandoned before it is locked
             (live / run).mkdir(mode=0o700)
             return cls(store, run, Lock(live / run))

@@ -98,8 +98,14 @@ def recover(store: Store) -> None:
             pass
 
 
+def beside(run: str) -> str:
+    """The id of a client's own run, where a server with the same state folder has taken `run`."""
+    return hashlib.sha256(f"client {run}".encode()).hexdigest()[:12]
+
+
 class Kept:
     def __init__(self, store: Store, run: Run) -> None:
+        run = run if run.project else store.get(beside(run.id)) or run
         if run.ended is None:
             raise WorkspaceError(f"run {run.id} is still going; its changes are kept when it ends")
         self.store = store

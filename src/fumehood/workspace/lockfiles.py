@@ -5,7 +5,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -173,14 +173,19 @@ def reader_for(path: str) -> Reader | None:
 
 
 def locked(survey: Survey) -> Locked:
+    paths = (path for path, _ in survey.sources)
+    return locked_by(paths, lambda path: read_small(f"{survey.project}/{path}", LARGEST))
+
+
+def locked_by(paths: Iterable[str], read: Callable[[str], bytes | None]) -> Locked:
     """A file that cannot be read names none, so its packages ask."""
     packages: set[Package] = set()
     urls: set[str] = set()
-    for path, _ in survey.sources:
+    for path in paths:
         if not (reader := reader_for(path)):
             continue
         with contextlib.suppress(*UNREADABLE):
-            text = (read_small(f"{survey.project}/{path}", LARGEST) or b"").decode("utf-8-sig")
+            text = (read(path) or b"").decode("utf-8-sig")
             packages.update(each.package for each in reader(text) if each.exact)
             for url in re.findall(_URL, text):
                 if found := file_at("/" + url.split("/", 3)[-1]):
