@@ -1,4 +1,4 @@
-// What each product's advertising cost, and what share of its revenue that is. For examples/seller.toml.
+// What each product's advertising cost, and what share of its revenue that is.
 // Arguments: {"from": "2026-03-01", "to": "2026-03-31"}
 async function campaigns(json) {
   const reply = await api.call("market", "POST /v1/campaigns", { json });

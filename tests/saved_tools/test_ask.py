@@ -5,7 +5,7 @@ import json
 
 import pytest
 from aiohttp import web
-from support import seller
+from support import mcp, seller
 from support.models import Call, Fault
 from support.shell import events, record_text
 
@@ -43,7 +43,7 @@ def test_it_works_out_the_spend_and_asks_before_it_changes_a_price(net, model, p
     ]
     assert (
         told[-2].text
-        == f"Advertising cost 1200. {'I raised the price' if yes else 'The price is unchanged'}."
+        == f"Advertising cost 18600. {'I raised the price' if yes else 'The price is unchanged'}."
     )
     assert seller.price_changes(net) == [{"prices": [{"sku": "KETTLE", "price": 1390}]}] * yes
     assert "asks the user: POST /v1/products/prices" in json.dumps(model.asked[0].body)
@@ -106,3 +106,16 @@ def test_old_results_make_room_in_a_small_context(net, model, policy):
 
     assert asyncio.run(main()).text == "Many."
     assert len(model.asked[-1].text) < 8192 * 3 and "order " * 2500 in model.asked[-1].last
+
+
+def test_an_mcp_client_saves_and_runs_a_tool_and_cannot_approve_it(policy):
+    async def main():
+        async with mcp.running(policy) as (url, _), mcp.over_http(url) as client:
+            code = (seller.EXAMPLES / "saved-tools/ad_spend.js").read_text()
+            assert "ad_spend@1" in await mcp.use(client, "saved_tool", name="ad_spend", code=code)
+            assert '"spend":18600' in await mcp.use(
+                client, "run_saved_tool", name="ad_spend", args=seller.MARCH
+            )
+            assert not [each for each in (await client.list_tools()).tools if "approve" in each.name]
+
+    asyncio.run(main())

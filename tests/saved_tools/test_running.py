@@ -1,41 +1,14 @@
 import concurrent.futures
-import contextlib
+import json
 
 import pytest
 from aiohttp import web
+from support.seller import KEY
 from support.shell import decisions, events, record_text, soon
 
 from fumehood import RefusedError, Sandbox, UsageError
 from fumehood.workflows.saved_tools.library import ToolLibrary
 from fumehood.workflows.saved_tools.sdk import SavedTools
-
-KEY = "dummy-shop-key-77aa"
-
-
-@pytest.fixture
-def opened(net, state):
-    """Starts a sandbox with the service shop; gives it, its tools, and a function that runs some code."""
-    with contextlib.ExitStack() as stack:
-
-        def start(rules=None, **flags):
-            shop = {
-                "url": net.a.url,
-                "headers": {"Api-Key": "{{KEY}}"},
-                "allow": ["GET /**", "POST /notes"],
-                "ask": ["POST /prices"],
-            }
-            sections = {
-                "secrets": {"KEY": {"given": True}},
-                "services": {"shop": shop},
-                "saved_tools": rules or {},
-            }
-            box = stack.enter_context(
-                Sandbox(net.policy(sections, allow=[net.b.place]), secrets={"KEY": KEY}, **flags)
-            )
-            tools = SavedTools(box)
-            return box, tools, lambda code, args=None: tools.run(tools.save("trial", code).label, args)
-
-        yield start
 
 
 def test_values_errors_and_limits(opened):
@@ -61,7 +34,7 @@ def test_values_errors_and_limits(opened):
         "return 1n": "BigInt",
         "return 'x'.repeat(3000)": "max_output",
         "for (;;) console.log('x')": "max_output",
-        "let a = []; for (let i = 0; i < 900; i++) a = [a]; return a": "nested too deeply",
+        "let a = []; for (let i = 0; i < 100; i++) a = [a]; return a": "100 levels",
         "for (;;) await api.fetch('x').catch(() => {})": "max_calls",
         "await api.call('bank', 'GET /')": "the services are shop",
         "await api.call('shop', 'GET @b.test/')": "not an operation",
@@ -72,8 +45,11 @@ def test_values_errors_and_limits(opened):
     }.items():
         result = run(code)
         assert result.status == "failed" and said in result.error, (code, result)
-    with pytest.raises(UsageError, match="JSON"):
-        run("return 1", {"a": object()})
+    deep = json.loads("[" * 100 + "]" * 100)
+    assert run("return args", deep).value == deep
+    for args in ({"a": object()}, [deep]):
+        with pytest.raises(UsageError, match="JSON"):
+            run("return 1", args)
     assert box.browser.pages() == []
 
 

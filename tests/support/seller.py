@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 from pathlib import Path
 
 from aiohttp import web
@@ -9,34 +10,23 @@ from aiohttp import web
 from support.models import Call
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-KEY = "dummy-seller-key-91b7"
 QUESTION = "What did advertising cost in March? Where it takes over 30% of revenue, raise the price to 1390."
 MARCH = {"from": "2026-03-01", "to": "2026-03-31"}
-_CAMPAIGNS = {
-    1: ("KETTLE", 400, 1000),
-    2: ("MUG", 50, 900),
-    3: ("KETTLE", 150, 375),
-}  # spend and revenue a day
+_MARKET = runpy.run_path(str(EXAMPLES / "saved-tools/market.py"))
+KEY = _MARKET["KEY"]
 
 
 def marketplace(net, monkeypatch):
     """Returns the example's policy, with net.a in place of the real marketplace."""
 
-    async def campaigns(_):
-        request = next(each for each in reversed(net.a.seen) if each.target == "/v1/campaigns")
-        if request.headers.get("Api-Key") != KEY:
-            return web.json_response({"error": "no key"}, status=401)
-        if (asked := json.loads(request.body))["action"] == "statistics":
-            _, spend, revenue = _CAMPAIGNS[asked["id"]]
-            return web.json_response({"days": [{"spend": spend, "revenue": revenue}] * 2})
-        listed = [{"id": number, "sku": each[0]} for number, each in _CAMPAIGNS.items()]
-        first = asked.get("page", 1) == 1
-        return web.json_response({"campaigns": listed[:2] if first else listed[2:], "has_next": first})
+    async def answer(_):
+        request = net.a.seen[-1]
+        status, reply = _MARKET["answer"](
+            request.target, request.headers.get("Api-Key"), json.loads(request.body)
+        )
+        return web.json_response(reply, status=status)
 
-    async def prices(_):
-        return web.json_response({"updated": True})
-
-    net.a.routes |= {"/v1/campaigns": campaigns, "/v1/products/prices": prices}
+    net.a.routes |= dict.fromkeys(("/v1/campaigns", "/v1/products/prices"), answer)
     monkeypatch.setenv("SELLER_KEY", KEY)
     text = (EXAMPLES / "seller.toml").read_text().replace("https://seller-api.example.com", net.a.url)
     return text.replace(

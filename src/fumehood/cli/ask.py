@@ -12,7 +12,7 @@ import msgspec
 from fumehood.agents.blocking import blocking
 from fumehood.agents.conversation import Conversation, Event
 from fumehood.cli import summary
-from fumehood.cli.flags import chosen_policy, project_folder, sandbox_flags
+from fumehood.cli.flags import chosen_policy, dashboard_flag, open_dashboard, project_folder, sandbox_flags
 from fumehood.cli.output import say, show
 from fumehood.cli.prompt import Console
 from fumehood.cli.run import model_flags
@@ -58,6 +58,7 @@ async def _turn(chat: Conversation, question: str, agent: bool) -> bool:
 @click.option("--max-steps", metavar="N", type=int, help="The model's turns for each question. Default: 30.")
 @click.option("--agent", is_flag=True, help="Print each event as a line of JSON.")
 @model_flags
+@dashboard_flag
 @sandbox_flags
 def ask_command(
     question: str | None, agent: bool, policy: str | None, workspace: str | None, **flags: Any
@@ -71,7 +72,9 @@ def ask_command(
     if question is None and not is_interactive():
         raise UsageError('there is no terminal to talk at; give the question: fumehood ask "QUESTION"')
     chosen, console = chosen_policy(policy, project_folder(workspace)), Console.if_there()
-    chat = Conversation(chosen, approver=console.ask if console else None, progress=say, **flags)
+    flags["approver"] = console.ask if console else None
+    open_dashboard(flags)
+    chat = Conversation(chosen, progress=say, **flags)
     if console:
         console.pending = blocking(chat.box.approvals)
     code = 2

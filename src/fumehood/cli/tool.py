@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from fumehood.cli import summary
-from fumehood.cli.flags import chosen_policy, project_folder, sandbox_flags
+from fumehood.cli.flags import chosen_policy, dashboard_flag, open_dashboard, project_folder, sandbox_flags
 from fumehood.cli.output import say, show, show_json, table, when
 from fumehood.cli.prompt import Console
 from fumehood.errors import UsageError
@@ -117,6 +117,7 @@ def remove_tools(names: tuple[str, ...], tenant: str) -> None:
 @click.argument("arguments", metavar="[JSON]", default="{}")
 @click.option("--runner-port", metavar="PORT", type=int, help="For the runner page. Default: a free one.")
 @_json_flag
+@dashboard_flag
 @sandbox_flags
 def run_tool(
     name: str,
@@ -142,9 +143,9 @@ def run_tool(
         ) from None
     label = ToolLibrary(flags["tenant"] or OWNER).get(name).label
     chosen, console = chosen_policy(policy, project_folder(workspace)), Console.if_there()
-    with Sandbox(
-        chosen, title=f"tool {label}", approver=console.ask if console else None, progress=say, **flags
-    ) as box:
+    flags["approver"] = console.ask if console else None
+    open_dashboard(flags)
+    with Sandbox(chosen, title=f"tool {label}", progress=say, **flags) as box:
         if console:
             console.pending = box.approvals
         if runner_port is not None:

@@ -11,9 +11,10 @@ import msgspec
 from fumehood.errors import UsageError
 from fumehood.gateway.fetch import Fetcher
 from fumehood.policy.operations import METHODS
-from fumehood.policy.payload import is_json, media_type
+from fumehood.policy.payload import is_json, is_shallow, media_type
 from fumehood.sandbox.session import Session
 from fumehood.text import one_line, some
+from fumehood.workflows.saved_tools.workers import MOST_LEVELS
 
 Scalar = str | int | float | bool
 
@@ -72,14 +73,13 @@ class Caller:
         if is_json(media_type(reply.headers.get("content-type", ""))):
             with contextlib.suppress(msgspec.DecodeError, RecursionError):
                 body = msgspec.json.decode(reply.text)
+        if not is_shallow(body, MOST_LEVELS):
+            raise UsageError(f"the reply is JSON of over {MOST_LEVELS} levels; ask for less")
         plain = {
             "status": reply.status_code,
             "ok": reply.is_success,
             "headers": dict(reply.headers),
             "body": body,
         }
-        try:
-            masked: dict[str, Any] = self._session.masker.value(plain) if self._session.masker else plain
-        except RecursionError:
-            raise UsageError("the reply is nested too deeply to be read; ask for less") from None
+        masked: dict[str, Any] = self._session.masker.value(plain) if self._session.masker else plain
         return masked

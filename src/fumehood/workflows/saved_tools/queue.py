@@ -175,8 +175,6 @@ class Queue:
             status, error = _lost(tries, self._session.watchdog.recent_limit())
         except FumehoodError as problem:
             status, error = "unclaimed" if isinstance(problem, _Unclaimed) else "failed", str(problem)
-        except RecursionError:
-            status, error = "failed", "the tool's value is nested too deeply; give a flatter one"
         finally:
             self._runs.discard(task)
         masker, last = self._session.masker, tries[-1] if tries else None

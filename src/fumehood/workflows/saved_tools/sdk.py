@@ -6,6 +6,7 @@ import msgspec
 
 from fumehood.errors import UsageError
 from fumehood.policy.actions import Action
+from fumehood.policy.payload import is_shallow
 from fumehood.sandbox import options
 from fumehood.sandbox.asynchronous import AsyncSandbox
 from fumehood.sandbox.blocking import Sandbox
@@ -15,6 +16,7 @@ from fumehood.threads import offload
 from fumehood.workflows.saved_tools.library import SavedTool
 from fumehood.workflows.saved_tools.queue import Queue
 from fumehood.workflows.saved_tools.results import ToolResult
+from fumehood.workflows.saved_tools.workers import MOST_LEVELS
 
 LARGEST_ARGUMENTS = 1 << 20
 
@@ -26,7 +28,9 @@ def _plain(args: object) -> object:
         raise UsageError(f"a saved tool's arguments are JSON: {one_line(str(error))}") from None
     if len(encoded) > LARGEST_ARGUMENTS:
         raise UsageError("the arguments are over the limit of 1MiB; let the tool fetch its data")
-    return msgspec.json.decode(encoded)
+    if not is_shallow(plain := msgspec.json.decode(encoded), MOST_LEVELS):
+        raise UsageError(f"the arguments are JSON of over {MOST_LEVELS} levels; give flatter ones")
+    return plain
 
 
 class AsyncSavedTools(Bound):

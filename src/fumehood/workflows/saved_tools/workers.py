@@ -12,12 +12,14 @@ from typing import Any
 
 import msgspec
 
+from fumehood.policy.payload import is_shallow
 from fumehood.policy.saved_tools import LARGEST_OUTPUT
 
 DELETING = True  # the second layer; tests take it away to show that the first holds alone
 CALLS_AT_ONCE = 8
 LONGEST_MESSAGE = LARGEST_OUTPUT + 1024
 MOST_MESSAGES = 100_000
+MOST_LEVELS = 100  # of JSON, which the masker and the record walk by recursion
 _MOST_UNREAD = 2 * LONGEST_MESSAGE
 FRAME_SCRIPT = (
     "onmessage = ({ source, data, ports }) => { if (source !== parent) return; onmessage = null; "
@@ -127,11 +129,11 @@ class Worker:
         if (text := await self._heard.get()) is None:
             raise PageLost
         self._unread -= len(text)
-        try:
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):
             said: Said = _decode(text)
-        except msgspec.DecodeError, RecursionError:
-            return Failed("the tool gave a value that is not plain JSON, or is nested too deeply")
-        return said
+            if all(is_shallow(each, MOST_LEVELS) for each in msgspec.structs.astuple(said)):
+                return said
+        return Failed(f"the tool gave a value that is not plain JSON of at most {MOST_LEVELS} levels")
 
     def answer(self, **fields: object) -> None:
         self._send(msgspec.json.encode(fields).decode())
