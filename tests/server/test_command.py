@@ -52,9 +52,9 @@ def test_the_example_over_tls_with_a_token_from_the_command_line(there, net, pro
         with Sandbox(workspace=project, server=server.url, token=token) as box:
             assert ok(box, "ls -A; echo two > app.txt") == "app.txt\n"
             assert (project / "app.txt").read_text() == "one\n"
-        assert cli("apply", "last").returncode == 0
+        assert cli("apply", box.id).returncode == 0
         assert (project / "app.txt").read_text() == "two\n"
-        assert not any(CANARY.encode() in each[0] for each in tree(tmp_path / "server").values())
+        assert CANARY not in str(tree(tmp_path / "server"))
 
         (listed,) = json.loads(cli("token", "list", "--json", env=there).stdout)
         assert (listed["tenant"], listed["rights"]) == ("acme", ["run"])
@@ -122,7 +122,11 @@ def test_a_server_that_would_be_unsafe_does_not_start(there, flags, env, words):
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("max_sandboxes = 0", "max_sandboxes"), ("[tenants.a]\npolicy = 'no.toml'", "cannot read"), ("[", "TOML")],
+    [
+        ("max_sandboxes = 0", "max_sandboxes"),
+        ("[tenants.a]\npolicy = 'no.toml'", "cannot read"),
+        ("[", "TOML"),
+    ],
 )
 def test_a_fault_in_the_settings_is_named(tmp_path, text, words):
     with pytest.raises(PolicyError, match=words):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support.serving import serving
 from support.shell import CANARY, ok
 
-from fumehood import Policy, PolicyError, Sandbox, UsageError
+from fumehood import Job, Policy, PolicyError, Sandbox, UsageError
 from fumehood.server.narrowing import narrowed
 
 KEY = "dummy-shop-key-0123456789"
@@ -19,7 +19,12 @@ def served(_network, tmp_path_factory):
         "limits": {"memory": "1GiB", "timeout": "10m", "command": {"timeout": "5m"}},
         "secrets": {"KEY": {"file": str(key)}},
         "services": {
-            "shop": {"url": _network.a.url, "headers": {"X-Key": "{{KEY}}"}, "allow": ["GET /"], "private": False}
+            "shop": {
+                "url": _network.a.url,
+                "headers": {"X-Key": "{{KEY}}"},
+                "allow": ["GET /"],
+                "private": False,
+            }
         },
     }
     policy = _network.policy(sections, allow=[_network.plain_a.place, _network.plain_b.place])
@@ -143,7 +148,9 @@ _KEYS = st.sampled_from(["network", "limits", "command", "browser", "env", "allo
 _LEAVES = st.sampled_from([None, True, -1, 0, 1, 1 << 70, 1e400, "", "none", "8GiB", "*", ["*"], [1]])
 
 
-@given(st.dictionaries(_KEYS, st.recursive(_LEAVES, lambda inner: st.dictionaries(_KEYS, inner), max_leaves=4)))
+@given(
+    st.dictionaries(_KEYS, st.recursive(_LEAVES, lambda inner: st.dictionaries(_KEYS, inner), max_leaves=4))
+)
 def test_any_document_is_refused_or_leaves_the_tenants_rules_in_force(document):
     tenants = Policy(network={"allow": ["a.test"]}, limits={"memory": "1GiB", "timeout": 60})
     try:
@@ -155,7 +162,7 @@ def test_any_document_is_refused_or_leaves_the_tenants_rules_in_force(document):
 
 
 def test_what_a_server_cannot_do_is_refused_in_words(served):
-    for options in ({"publish": 8000}, {"tenant": "acme"}, {"tools": [len]}, {"resume": "last"}):
+    for options in ({"publish": 8000}, {"tenant": "acme"}, {"job": Job()}, {"resume": "last"}):
         with pytest.raises(UsageError, match="does not work with a server"):
             Sandbox(**served.options(), **options)
     with pytest.raises(UsageError, match="in the clear"):

@@ -3,12 +3,12 @@
 import os
 import signal
 import threading
+from ipaddress import ip_address
 
 import click
 
 from fumehood.cli.output import say, show, show_json, table, when
 from fumehood.errors import UsageError
-from fumehood.policy import hosts
 from fumehood.policy.model import Policy
 from fumehood.policy.units import Duration
 from fumehood.record.home import state_home
@@ -18,6 +18,14 @@ from fumehood.server import tokens
 from fumehood.server.settings import Settings
 
 USUAL_PORT = 4478
+
+
+def _is_loopback(host: str) -> bool:
+    """To listen on 0.0.0.0 is to listen everywhere, though to dial it is to dial this machine."""
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 @click.command("serve")
@@ -47,7 +55,7 @@ def serve_command(
 
     if tls_key and not tls_cert:
         raise UsageError("--tls-key goes with --tls-cert; give both")
-    if not (tls_cert or behind_proxy or hosts.is_localhost(host)):
+    if not (tls_cert or behind_proxy or _is_loopback(host)):
         raise UsageError(
             f"on {host}, tokens would travel in the clear; add --tls-cert FILE, or --behind-proxy"
         )

@@ -195,7 +195,9 @@ class Api:
 
         async def answer(handler: Handler, ask: Ask) -> Response:
             request = ask.request
-            ask.held.enter_context(self._service.counted(ask.tenant, only_waits=only_waits, spare=frees * _SPARE))
+            ask.held.enter_context(
+                self._service.counted(ask.tenant, only_waits=only_waits, spare=frees * _SPARE)
+            )
             ask.query = query and _query(request, query)
             if body is bytes:
                 result = await handler(ask)

@@ -96,7 +96,9 @@ class Performer:
 
     def state(self, call: Call, handle: str) -> State:
         error, page = self._box._session.error, call.place.startswith("/pages") and self._pages.get(handle)
-        return State(problem_of(error) if error else None, self._page(page) if page else None)
+        return State(
+            problem_of(error) if error else None, self._page(page) if page else None, self._box.job.private
+        )
 
     async def perform(self, call: Call, handle: str, arguments: msgspec.Struct) -> Any:
         is_snapshot = call.method is AsyncSandbox.snapshot

@@ -9,8 +9,11 @@ from typing import IO
 import msgspec
 
 from fumehood.errors import WorkspaceError
+from fumehood.policy.packages import Locked
 from fumehood.policy.sections import CommandLimits
 from fumehood.policy.units import Size
+from fumehood.sandbox import options
+from fumehood.sandbox.binding import needs_locks
 from fumehood.sandbox.changes import GuestTree
 from fumehood.sandbox.remote.delta import Baseline
 from fumehood.sandbox.remote.problems import NotFoundError
@@ -25,10 +28,12 @@ from fumehood.wire import frames
 from fumehood.workspace.trees import HostTree, Tree
 
 _KEPT = "project-1.tar"
+_UNPACK = '[ -z "$IDENTITY" ] || printf %s "$IDENTITY" >> ~/.gitconfig; exec tar -x --no-same-owner -f -'
 
 
-class _Trees(msgspec.Struct):
+class _Project(msgspec.Struct):
     skip: list[str] = []  # folders whose changes are not wanted
+    identity: str = ""  # for git, as the text of a .gitconfig
 
 
 def _tree(session: Session) -> Tree:
@@ -40,9 +45,9 @@ def _tree(session: Session) -> Tree:
     )
 
 
-async def _unpack(session: Session, chunks: AsyncIterator[bytes]) -> None:
-    limits = CommandLimits(output=Size(1 << 20))
-    process = await session.spawn(["tar", "-x", "--no-same-owner", "-f", "-"], limits, flags=frames.STDIN)
+async def _unpack(session: Session, chunks: AsyncIterator[bytes], identity: str) -> None:
+    limits, env = CommandLimits(output=Size(1 << 20)), options.environment({"IDENTITY": identity})
+    process = await session.spawn(["sh", "-c", _UNPACK], limits, flags=frames.STDIN, env=env)
     try:
         async for chunk in chunks:
             await process.write(chunk)
@@ -96,7 +101,7 @@ def awaits_client(service: Service, ended: Hosted) -> bool:
 
 
 def add_routes(api: Api) -> None:
-    @api.route("PUT /sandboxes/{id}/project", "run", query=_Trees, body=bytes)
+    @api.route("PUT /sandboxes/{id}/project", "run", query=_Project, body=bytes)
     async def send_project(ask: Ask) -> None:
         """Fill the workspace from a tar archive, once."""
         hosted = ask.hosted()
@@ -104,8 +109,11 @@ def add_routes(api: Api) -> None:
         if session.is_mirrored or session.workspace.persistent or session.start.is_whole:
             raise WorkspaceError("this sandbox has a workspace already; start a new one for the project")
         session.is_mirrored = session.job.state.holds_files = True
-        await _unpack(session, ask.request.stream())
+        await _unpack(session, ask.request.stream(), ask.query.identity)
         hosted.extras["baseline"] = baseline = await offload(Baseline, _tree(session), ask.query.skip)
+        if any(needs_locks(session.job, each) for each in session.boundary.judge.policies):
+            found, state = await offload(baseline.locked, _tree(session)), session.job.state
+            state.locked = Locked(state.locked.packages | found.packages, state.locked.urls | found.urls)
         session.check()
         session.at_wind_up.append(lambda: _keep(session, baseline))
 

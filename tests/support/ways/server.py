@@ -54,7 +54,9 @@ class _Servers:
         served, tenant = self.current(), options.pop("tenant", None) or OWNER
         document = {name: value for name, value in whole._document.items() if name != "review"}
         document["workspace"] = {
-            key: value for key, value in document.get("workspace", {}).items() if key not in ("show", "env_files")
+            key: value
+            for key, value in document.get("workspace", {}).items()
+            if key not in ("show", "env_files")
         }
         if whole.sections.services:  # a client that has a policy of its own gives up its tenant's services
             policy = None

@@ -15,9 +15,10 @@ from typing import IO
 
 from fumehood.errors import WorkspaceError
 from fumehood.isolation.guest import Entry
+from fumehood.policy.packages import Locked
 from fumehood.record.home import real_folder, remove_tree
 from fumehood.text import one_line
-from fumehood.workspace import project
+from fumehood.workspace import lockfiles, project
 from fumehood.workspace.survey import DEEPEST
 from fumehood.workspace.trees import Tree, opened
 
@@ -47,13 +48,32 @@ class Baseline:
         elif folder not in self._folders and project.is_always_ignored(
             Path(folder).name, is_virtualenv=is_virtualenv
         ):
+            if entries and Path(folder).name not in project.CACHES:
+                # Too big to carry. A pipe in its place lets the client say that it was left out.
+                name = "pyvenv.cfg" if is_virtualenv else entries[0].name
+                yield folder + name, entries[0]._replace(mode=stat.S_IFIFO)
             return
         for entry in entries:
             path = folder + entry.name
             if not stat.S_ISDIR(entry.mode):
                 yield path, entry
-            elif path not in self._skip and path.count("/") <= DEEPEST:
+            elif path.count("/") > DEEPEST:
+                yield path, entry._replace(mode=stat.S_IFIFO)
+            elif path not in self._skip:
                 yield from self._walk(tree, f"{path}/", unseen)
+
+    def locked(self, tree: Tree) -> Locked:
+        def read(path: str) -> bytes | None:
+            with contextlib.suppress(OSError):
+                content = bytearray()
+                for chunk in tree.read(path):
+                    content += chunk
+                    if len(content) > lockfiles.LARGEST:
+                        return None
+                return bytes(content)
+            return None
+
+        return lockfiles.locked_by(self._files, read)
 
     def write_delta(self, tree: Tree, target: IO[bytes], room: int) -> None:
         unseen: list[str] = []

@@ -48,7 +48,8 @@ class Keeping:
             with tempfile.TemporaryFile(dir=mirror.run.scratch) as archive:
                 await offload(mirror.pack, archive)
                 archive.seek(0)
-                query = urlencode([("skip", os.fsencode(each)) for each in mirror.trees[:_MOST_TREES]])
+                skipped = list(map(os.fsencode, mirror.trees[:_MOST_TREES]))
+                query = urlencode({"skip": skipped, "identity": mirror.git_identity}, doseq=True)
                 await self._line.connection.ask(
                     "PUT", f"/sandboxes/{self._line.id}/project?{query}", chunks()
                 )

@@ -23,7 +23,7 @@ from fumehood.sandbox.remote import delta
 from fumehood.sandbox.results import Changes
 from fumehood.sandbox.runs import LiveRun, open_store
 from fumehood.workspace.copy import Workspace
-from fumehood.workspace.kept import Kept
+from fumehood.workspace.kept import Kept, beside
 from fumehood.workspace.project import check_project
 
 
@@ -33,7 +33,7 @@ class Mirror:
     def __init__(self, policy: Policy, folder: str | None, server: str, remote_run: str) -> None:
         store = open_store()
         project = None if folder is None else check_project(folder, store.home)
-        self.run = run = LiveRun.begin(store)
+        self.run = run = LiveRun.begin(store, beside(remote_run) if store.get(remote_run) else remote_run)
         self._policy = policy
         self._added: set[str] = set()
         try:
@@ -41,11 +41,12 @@ class Mirror:
             if project:
                 workspace.plan(Secrets(policy, HostCommands(policy, project, []), Masker()), None)
                 workspace.fill(run.id, None)
-            self._log = Log(store, store.create(run.id, f"{remote_run} on {server}", project))
+            self._log = Log(store, store.create(run.id, f"on {server}", project))
         except BaseException:
             run.end(None, "failed", None)
             raise
         self.withheld: dict[str, str] = dict(workspace.survey.withheld) if workspace.survey else {}
+        self.git_identity = workspace.survey.git_identity if workspace.survey else b""
         self._log.add(
             "run.start",
             project=project,

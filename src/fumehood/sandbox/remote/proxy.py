@@ -61,6 +61,7 @@ class Proxy(Bound):
         return f"/sandboxes/{self._line.id}{self._place}"
 
     def _note(self, state: State) -> None:
+        self._line.job.state.private.update(state.private)
         if state.ended:
             self._line.error = self._line.error or error_of(state.ended)
 

@@ -75,7 +75,7 @@ class RemoteSandbox(Proxy, AsyncSandbox):
 
     @property
     def id(self) -> str:
-        """The run's id on the server."""
+        """The run's id on the server, which also finds its changes here."""
         self._line.check_started()
         return self._line.id
 
@@ -85,8 +85,7 @@ class RemoteSandbox(Proxy, AsyncSandbox):
         return dict(mirror.withheld) if (mirror := self._keeping.mirror) else {}
 
     def _take(self, status: wire.Status) -> wire.Status:
-        self.job.state.private.update(status.private)
-        self._note(wire.State(status.ended))
+        self._note(wire.State(status.ended, private=status.private))
         return status
 
     async def _create(self) -> None:

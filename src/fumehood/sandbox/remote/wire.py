@@ -105,6 +105,7 @@ class State(msgspec.Struct, omit_defaults=True):
 
     ended: Problem | None = None
     page: PageHandle | None = None
+    private: list[str] = []
 
 
 class Failure(Problem, omit_defaults=True):
