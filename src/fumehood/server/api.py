@@ -174,7 +174,10 @@ class Api:
                 {"name": name, "in": "query", "required": name in fields["required"], "schema": schema}
             )
         described: dict[str, Any] = {"parameters": parameters, "security": [{"token": []}]}
-        return described | ({"requestBody": self._content(body)} if body else {})
+        if body:  # no body at all is read as an empty object
+            required = body is not bytes and any(each.required for each in msgspec.structs.fields(body))
+            described["requestBody"] = self._content(body) | {"required": required}
+        return described
 
     def route[H: Handler](
         self,

@@ -12,6 +12,7 @@ from fumehood.sandbox.remote.problems import Problem
 Name = Annotated[str, msgspec.Meta(pattern="^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}$")]
 Right = Literal["run", "approve", "metrics"]
 LARGEST_BODY = 64 << 20  # of JSON; files and projects are streamed
+_BASE64 = "^(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"  # for the description
 _INFINITIES = {"Infinity": math.inf, "-Infinity": -math.inf}  # a timeout may be one; NaN is read as null
 
 
@@ -87,7 +88,7 @@ class Verdict(msgspec.Struct, forbid_unknown_fields=True):
 class Binary(msgspec.Struct, forbid_unknown_fields=True):
     """Bytes, where text could stand too."""
 
-    base64: bytes
+    base64: Annotated[bytes, msgspec.Meta(extra_json_schema={"pattern": _BASE64})]
 
 
 class ProcessHandle(msgspec.Struct):
