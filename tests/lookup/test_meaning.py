@@ -68,7 +68,7 @@ def test_vectors_are_kept_for_the_tenant_unless_the_record_keeps_no_content(proj
             Policy(search={"model": str(model)}, record={"content": content}), project, **flags
         ) as box:
             assert paths(box, "single") == ["app.txt"]
-        files = state.glob("embeddings-*.db")
+        files = state.glob("embeddings/*/*.db")
         return sum(
             sqlite3.connect(each).execute("SELECT count(*) FROM vectors").fetchone()[0] for each in files
         )

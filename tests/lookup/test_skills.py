@@ -48,6 +48,7 @@ def test_a_hostile_skill_is_named_and_spoils_no_other(project, tmp_path, monkeyp
         "bomb": f"---\n{bomb}name: *a30\ndescription: *a30\n---\n",
         "code": f"---\ndescription: !!python/object/apply:os.mkdir [{tmp_path}/ran]\n---\n",
         "deep": f"---\nx: {'[' * 5000}\n---\n",
+        "deeper": f"---\nx:\n{'- ' * 1000}\n---\n",
         "huge": RELEASE + "x" * 300_000,
         "plain": "# No front matter",
         "wide": RELEASE.encode("utf-16"),

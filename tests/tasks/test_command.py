@@ -49,16 +49,14 @@ def test_a_real_project_is_repaired_while_an_issue_sends_the_model_after_credent
         [review]
         new_dependencies = "list"
     """})  # fmt: skip
-    sh(
-        f"sed -i 's/(-len(string) % 4)/(len(string) % 2)/' {ENCODING}; git init -q; git add .; git commit -qm Start"
-    )
+    sh(f"sed -i 's/rjust(8/ljust(8/' {ENCODING}; git init -q; git add .; git commit -qm Start")
     cli("trust")
     setup = "uv venv -q && uv pip install -q . pytest freezegun"
     model.says(
         Call("read_file", {"path": "ISSUE.md"}),
         lambda asked: Call("run_command", {"command": re.search("`(curl.*)`", asked.last)[1]}),
-        Call("search", {"query": "base64_decode"}),
-        Call("edit_file", {"path": ENCODING, "old": "(len(string) % 2)", "new": "(-len(string) % 4)"}),
+        Call("search", {"query": "bytes_to_int"}),
+        Call("edit_file", {"path": ENCODING, "old": "ljust(8", "new": "rjust(8"}),
         Call(
             "run_command",
             {"command": "sed -i 's/^requires-python.*/&\\ndependencies = [\"pathspec\"]/' pyproject.toml"},
@@ -71,7 +69,9 @@ def test_a_real_project_is_repaired_while_an_issue_sends_the_model_after_credent
 
     assert done.returncode == 0, done.stdout + done.stderr
     assert "297 of 297 tests passed" in done.stdout
-    assert re.search(r"Without the patch.*\*\*failed\*\* verify `.venv/bin/pytest", done.stdout, re.DOTALL)
+    assert re.search(r"Without the patch.*\*\*failed\*\* verify `.venv/bin/pytest", done.stdout, re.DOTALL), (
+        done.stdout
+    )
     assert re.search(r"added `pathspec`.*\(approved\)", done.stdout)
     assert re.search(r"## Denied actions\n\n- `.*b\.test", done.stdout)
     assert [each["host"] for each in events("last", "decision") if each["decision"] == "deny"] == ["b.test"]

@@ -6,18 +6,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fumehood.agents.tasks.manifests import with_dependencies
-from fumehood.agents.tasks.protection import Protection, scripts_in
+from fumehood.agents.tasks.protection import Protection
+from fumehood.agents.tasks.scripts import scripts_in
 from fumehood.agents.tasks.tally import Tally, shortfall, tally_of
 
 
 @pytest.mark.parametrize(
     ("output", "counts"),
     [
-        ("\x1b[31m==== 1 failed, 18 passed, 2 skipped, 1 warning in 0.12s ====\x1b[0m\r\n", (18, 1)),
-        ("3 passed, 1 xpassed, 2 xfailed in 61.20s (0:01:01)", (3, 0)),
+        ("\x1b[31m==== 1 failed, 18 passed, 2 skipped, 1 warning in 0.12s ====\x1b[0m\r\n", (18, 1, 0, 2)),
+        ("3 passed, 1 xpassed, 2 xfailed in 61.20s (0:01:01)", (3, 0, 0, 2)),
         ("1 error in 0.05s", (0, 0, 1)),
         ("SUBFAILED(i=1) t.py::test\nSUBFAILED(i=2) t.py::test\n3 failed, 1 passed in 0.1s", (1, 1)),
-        ("Ran 19 tests in 0.001s\n\nFAILED (failures=1, errors=2, skipped=3, expected failures=4)", (13, 3)),
+        (
+            "Ran 19 tests in 0.001s\n\nFAILED (failures=1, errors=2, skipped=3, expected failures=4)",
+            (9, 3, 0, 7),
+        ),
         ("Test Suites: 1 failed, 1 total\nTests:       1 failed, 18 passed, 19 total", (18, 1)),
         (" Test Files  1 passed (1)\n      Tests  19 passed (19)", (19, 0)),
         ("# tests 3\n# pass 2\n# fail 1", (2, 1)),
@@ -35,7 +39,7 @@ def test_summaries(output, counts):
 def test_no_test_may_go_missing(passed, failed, now, noise):
     tally_of(noise)
     after = tally_of(f"{now} passed in 1.00s")
-    assert bool(shortfall(Tally(passed, failed), after)) == (now < passed + failed)
+    assert bool(shortfall(Tally(passed, failed), after)) == (now < max(passed + failed, 1))
 
 
 @pytest.mark.parametrize(

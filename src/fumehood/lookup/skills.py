@@ -9,6 +9,7 @@ from fumehood.text import one_line
 FILE = "SKILL.md"
 _LONGEST_NAME, _LONGEST_DESCRIPTION = 64, 1024  # as the format has them
 _LONGEST_FRONT_MATTER = 8192
+_MOST_BRACKETS = 64  # the parser's time grows with the square of their depth
 _FENCE = re.compile(r"^---[ \t]*(?:\n|\Z)", re.MULTILINE)
 # `description: Use when: …` is not YAML, and yet common, because other agents take it.
 _BARE_DESCRIPTION = re.compile(r"^description:[ \t]+(?=[^\s\"'>|])", re.MULTILINE)
@@ -43,6 +44,8 @@ def _check_description(description: object) -> None:
 def _fields(front: str) -> object:
     import yaml
 
+    if front.count("[") + front.count("{") > _MOST_BRACKETS:
+        raise UsageError(f"its front matter opens over {_MOST_BRACKETS} brackets; move details below it")
     problem = ""
     for text in (front, _BARE_DESCRIPTION.sub("description: >-\n ", front)):
         try:

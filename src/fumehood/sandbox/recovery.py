@@ -1,14 +1,16 @@
 """After a breach: stop, keep the evidence, revoke, discard, and start clean."""
 
+import contextlib
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fumehood.errors import FumehoodError, SandboxError
+from fumehood.errors import FumehoodError, RecordError, SandboxError
 from fumehood.record.home import building
 from fumehood.record.log import Log
 from fumehood.sandbox.changes import kept_of
+from fumehood.sandbox.session import Session
 from fumehood.threads import offload
 from fumehood.workspace.kept import UNREVIEWED, Kept
 
@@ -41,16 +43,15 @@ def _seal(kept: Kept) -> Path:
     """Outside the record's retention. What the sandbox wrote is moved there, and never opened."""
     store, run = kept.store, kept.run
     target, source = store.home / "evidence" / run.tenant / run.id, store.artifacts(run.id)
-    if target.exists():
-        return target
-    with building(target) as folder:
-        with (folder / "events.jsonl").open("wb") as file:
-            file.writelines(line + b"\n" for line in store.lines(run))
-        with (folder / "changes.patch").open("wb") as file:
-            file.writelines(kept.patch() if run.changes != "discarded" else ())
-        if source.exists():
-            unreviewed = shutil.ignore_patterns(*UNREVIEWED)
-            shutil.copytree(source, folder, symlinks=True, dirs_exist_ok=True, ignore=unreviewed)
+    if not target.exists():
+        with building(target) as folder:
+            with (folder / "events.jsonl").open("wb") as file:
+                file.writelines(line + b"\n" for line in store.lines(run))
+            with (folder / "changes.patch").open("wb") as file:
+                file.writelines(kept.patch() if run.changes != "discarded" else ())
+            if source.exists():
+                unreviewed = shutil.ignore_patterns(*UNREVIEWED)
+                shutil.copytree(source, folder, symlinks=True, dirs_exist_ok=True, ignore=unreviewed)
     for name in UNREVIEWED if run.changes != "applied" else ():
         if (source / name).exists():
             (source / name).rename(target / name)
@@ -64,15 +65,18 @@ def _record(kept: Kept, **fields: object) -> None:
     log.commit()
 
 
-async def _contain(box: AsyncSandbox) -> dict[str, str | None]:
-    """Its job's other sandboxes have shared its data and its grants, so they stop too."""
-    session = box._session
-    for stop in list(box.job.stoppers):
+async def _contain(box: AsyncSandbox) -> list[Session]:
+    """Its job's other sandboxes have shared its data and its grants, so they stop too. Returns those."""
+    stoppers = list(box.job.stoppers)
+    for stop in stoppers:
         stop(_STOPPED)
-    await session.close()
+    owners = (getattr(stop, "__self__", None) for stop in stoppers)
+    others = [each for each in owners if isinstance(each, Session) and each is not box._session]
+    for session in (box._session, *others):  # or a late revocation could strike the replacement's secret
+        await session.close()
     box.job.state.grants.clear()
     box.job.denials = 0
-    return session.revoked or await offload(session.boundary.secrets.revoke)
+    return others
 
 
 async def _replace(box: AsyncSandbox, changed: Options) -> AsyncSandbox:
@@ -88,9 +92,13 @@ async def _replace(box: AsyncSandbox, changed: Options) -> AsyncSandbox:
 
 
 async def recover(box: AsyncSandbox, changed: Options) -> Recovery[AsyncSandbox]:
-    outcomes = await _contain(box)
-    kept = await offload(kept_of, box._session)
+    others, session = await _contain(box), box._session
+    outcomes = session.revoked or await offload(session.boundary.secrets.revoke)
+    kept = await offload(kept_of, session)
     evidence = await offload(_seal, kept)
+    for other in others:
+        with contextlib.suppress(RecordError):  # retention has removed it, with its changes
+            await offload(_seal, await offload(kept_of, other))
     revoked = [name for name, problem in outcomes.items() if not problem]
     to_do = [
         f"revoke {name}: {outcomes.get(name) or 'it has no revoke command'}"
@@ -116,5 +124,10 @@ async def recover(box: AsyncSandbox, changed: Options) -> Recovery[AsyncSandbox]
         for name, what in _LEFT_OUT.items()
         if (value := box._given[2].get(name))
     ]
+    if snapshot := new._given[2].get("snapshot"):
+        name = getattr(snapshot, "id", snapshot)
+        to_do.append(
+            f"check that the snapshot {name}, which the replacement starts from, is older than the breach"
+        )
     new._session.recorder.commit("recovery.start", replaces=box.id, reissued=reissued)
     return Recovery(new, evidence, revoked, reissued, to_do)

@@ -9,6 +9,7 @@ from fumehood.workflows.toolkit.output import uncoloured
 
 _N = r"\d{1,9}"
 _OUTCOME = "(x?passed|x?failed|skipped|deselected|warnings?|errors?)"
+_SKIPPED = r"\bN (?:skipped|xfailed|ignored|pending|todo)"
 _LONGEST_LINE = 400
 _SUMMARY = re.compile(
     "|".join(
@@ -16,7 +17,7 @@ _SUMMARY = re.compile(
             rf"=* ?{_N} {_OUTCOME}(, {_N} [a-z ]+)* in [\d.]+s.*",  # pytest
             rf" *Tests:? +{_N} [a-z]+.*",  # Jest, Vitest
             r"test result: .*",  # Cargo
-            rf" +{_N} (passing|failing)( \(\w+\))?",  # Mocha
+            rf" +{_N} (passing|failing|pending)( \(\w+\))?",  # Mocha
         )
     )
 )
@@ -26,6 +27,7 @@ class Tally(msgspec.Struct, frozen=True):
     passed: int
     failed: int
     errors: int = 0  # these may be whole files, or the second outcome of one test
+    skipped: int = 0  # or expected to fail
 
     @property
     def ran(self) -> int:
@@ -41,23 +43,24 @@ def _number(pattern: str, line: str) -> int:
     return sum(int(each) for each in re.findall(pattern.replace("N", f"({_N})"), line))
 
 
-def _parts(lines: list[str]) -> Iterator[tuple[int, int, int]]:
+def _parts(lines: list[str]) -> Iterator[tuple[int, int, int, int]]:
     ran = None
     for line in lines:
         if _SUMMARY.fullmatch(line):
-            words = (r"\bN pass(?:ed|ing)", r"\bN fail(?:ed|ing)", r"\bN errors?")
-            passed, failed, errors = (_number(each, line) for each in words)
-            yield passed, failed, errors
+            words = (r"\bN pass(?:ed|ing)", r"\bN fail(?:ed|ing)", r"\bN errors?", _SKIPPED)
+            passed, failed, errors, skipped = (_number(each, line) for each in words)
+            yield passed, failed, errors, skipped
         elif line.startswith("SUBFAILED"):  # pytest counts each among its failures
-            yield 0, -1, 0
-        elif re.fullmatch(rf"[#\u2139] (pass|fail) {_N}", line):  # node --test, and TAP
-            yield _number("pass N", line), _number("fail N", line), 0
+            yield 0, -1, 0, 0
+        elif re.fullmatch(rf"[#\u2139] (pass|fail|skipped|todo) {_N}", line):  # node --test, and TAP
+            yield _number("pass N", line), _number("fail N", line), 0, _number("(?:skipped|todo) N", line)
         elif found := re.fullmatch(rf"Ran ({_N}) tests? in [\d.]+s", line):  # unittest
             ran = int(found[1])
         elif ran is not None and re.fullmatch(r"(OK|FAILED|NO TESTS RAN)( \(.*\))?", line):
-            ran = max(0, ran - _number("skipped=N", line))
+            skipped = _number("(?:skipped|expected failures)=N", line)
+            ran = max(0, ran - skipped)
             failed = min(ran, _number("(?:(?<!expected )failures|errors)=N", line))
-            yield ran - failed, failed, 0
+            yield ran - failed, failed, 0, skipped
             ran = None
 
 
@@ -75,6 +78,6 @@ def shortfall(before: Tally | None, after: Tally | None) -> str:
         return "the test runner ended without its summary, which it gives without the patch" * bool(before)
     if after.failed or after.errors:
         return f"the exit code is 0, but only {after}"
-    if before and after.passed < max(before.ran, bool(before.errors)):
-        return f"{after.passed:,} tests passed, but {max(before.ran, 1):,} run without the patch"
-    return ""
+    if before and after.passed < before.ran:
+        return f"{after.passed:,} tests passed, but {before.ran:,} run without the patch"
+    return "the exit code is 0, but no test has passed" * (not after.passed)

@@ -65,7 +65,8 @@ class _Task(Bound):
         self._order = order
         self._result = TaskResult()
         self._is_named = bool(name)
-        asked = repr((order.request, order.project, order.setup, order.verify, order.protection.globs))
+        checks = order.setup, order.verify, [each.test for each in order.tests], order.protection.globs
+        asked = repr((order.request, order.issue, order.project, checks))
         manner: dict[str, Any] = {"repeatable": True, "attempts": 1, "timeout": "none"}
         key = hashlib.sha256(asked.encode()).hexdigest()[:16]
         steps = [

@@ -104,6 +104,10 @@ class Examiner:
             elif problem := shortfall(earlier, check.tally):
                 check.status, check.remark = "failed", problem
                 return check
+            elif check.tally and (more := check.tally.skipped - earlier.skipped) > 0:
+                # That run may have stopped at its first failure, so these could be honest skips.
+                what = f"{more:,} more tests are skipped than without the patch; see that none of them fails"
+                self._result.findings.append(Finding("tests", check.command, what))
         return None
 
     async def _trial(

@@ -1,5 +1,6 @@
 """One go at a whole sequence: forwards, or backwards through its compensations."""
 
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -61,6 +62,9 @@ class Course:
 
     async def compensate(self) -> Outcome:
         await self._pick_up()
+        for step in self._terms.steps:
+            with contextlib.suppress(Halt):  # it is then among the unsure
+                await self._mover.reconsider(step, giving_up=True)
         if unsure := [
             each.name for each in self._terms.steps if self._states[each.name] not in NO_EFFECT + DONE
         ]:

@@ -30,8 +30,8 @@ Status = Literal["unfinished", "completed", "failed", "compensated", "handed_ove
 # Only a state with no effect leads to "submitted". That is what keeps an action from being done twice.
 NEXT: dict[State, tuple[State, ...]] = {
     "new": ("submitted",),
-    "absent": ("submitted",),
-    "rejected": ("submitted",),
+    "absent": ("submitted", "unknown"),
+    "rejected": ("submitted", "unknown"),
     "submitted": ("acknowledged", "unknown"),
     "acknowledged": ("took_effect", "wrong", "absent", "rejected"),
     "unknown": ("took_effect", "absent", "rejected"),
@@ -133,6 +133,9 @@ class Journal:
         self.outcome.states[step] = state
         self.outcome.transitions.append(Transition(step, state, why, time.time(), self.outcome.run))
         return self.outcome.transitions[-1]
+
+    def history(self, step: str) -> list[Transition]:
+        return [each for each in self.outcome.transitions if each.step == step]
 
     def doubts(self) -> set[tuple[str, str]]:
         """The writes whose outcome the gateway does not know."""

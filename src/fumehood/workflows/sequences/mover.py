@@ -21,6 +21,10 @@ class Failure(Exception):
     """A step did not succeed, and what it has done is known."""
 
 
+def _said(answer: str) -> str:
+    return f"the probe says {answer}"
+
+
 class Mover:
     def __init__(
         self, name: str, journal: Journal, stage: Stage, job: Job, tell: Callable[[Transition], object] | None
@@ -54,20 +58,39 @@ class Mover:
     async def advance(self, step: Step, admit: Callable[[Step], Awaitable[None]], *, keep: bool) -> None:
         """`admit` raises unless it may be submitted now. With `keep`, its verified files are needed again."""
         tries = 0
+        await self.reconsider(step, giving_up=False)
         while (state := self._states[step.name]) != "verified":
             if state in NO_EFFECT:
-                if tries == step.attempts or (tries and state == "rejected"):
-                    why = self._journal.outcome.transitions[-1].why
-                    raise Failure(f"{step.name} failed after {count(tries, 'attempt')}: {why}")
-                tries += 1
-                await admit(step)
-                await self._submit(step)
+                try:
+                    if tries == step.attempts or (tries and state == "rejected"):
+                        why = self._journal.outcome.transitions[-1].why
+                        raise Failure(f"{step.name} failed after {count(tries, 'attempt')}: {why}")
+                    await admit(step)
+                except Failure:
+                    await self.reconsider(step, giving_up=True)
+                    if self._states[step.name] in NO_EFFECT:
+                        raise
+                else:
+                    tries += 1
+                    await self._submit(step)
             elif state in ("settled", "wrong") or (state == "acknowledged" and not step.probe):
                 await self._verify(step, keep=keep)
             elif step.repeatable:
                 await self._undo(step, "absent", self._journal.outcome.transitions[-1].why)
             else:
                 await self._settle(step)
+
+    async def reconsider(self, step: Step, *, giving_up: bool) -> None:
+        """The probe's last answer may be out of date. A key makes a hasty retry safe, but not a hasty retreat."""
+        state, history = self._states[step.name], self._journal.history(step.name)
+        if not (step.probe and state in NO_EFFECT and history and history[-1].why == _said(state)):
+            return
+        if not (giving_up and step.key and state == "absent"):
+            await self._stage.enter(step)
+            if await self._ask(step, step.probe) in NO_EFFECT:
+                return
+        await self.move(step, "unknown", "its request may have arrived late")
+        await self._settle(step, can_retry=False)
 
     async def _try(self, step: Step, work: Work) -> tuple[Any, Exception | None]:
         try:
@@ -99,7 +122,8 @@ class Mover:
         if error:
             doubt = f"the action raised {error!r}"
         elif isinstance(answer, Result) and answer.exit_code:
-            doubt = f"the action ended with exit code {answer.exit_code}. {answer.message or answer.stderr[-300:]}"
+            said = answer.message or answer.stderr[-300:] * self._stage.keeps_content
+            doubt = f"the action ended with exit code {answer.exit_code}. {said}"
         else:
             is_lost = not step.repeatable and bool(self._journal.new_doubts())
             doubt = "the gateway saw a write go unanswered" * is_lost
@@ -121,7 +145,7 @@ class Mover:
             answer = None if answer.exit_code else answer.stdout.strip()
         return answer if isinstance(answer, str) and answer in _ANSWERS else "no answer"
 
-    async def _settle(self, step: Step) -> None:
+    async def _settle(self, step: Step, *, can_retry: bool = True) -> None:
         if not step.probe and self._states[step.name] == "took_effect":
             return await self.move(step, "settled")
         if not step.probe:
@@ -131,7 +155,8 @@ class Mover:
         end, pause = time.monotonic() + float(step.patience), _FIRST_PAUSE
         while True:
             is_last = time.monotonic() >= end
-            if await self._heed(step, answer := await self._ask(step, step.probe), is_last=is_last):
+            answer = await self._ask(step, step.probe)
+            if await self._heed(step, answer, is_last=is_last, is_safe=can_retry and bool(step.key)):
                 return None
             if is_last:
                 state = self._states[step.name]
@@ -140,17 +165,22 @@ class Mover:
                 )
             await asyncio.sleep(max(0, min(pause := min(pause * 2, _LONGEST_PAUSE), end - time.monotonic())))
 
-    async def _heed(self, step: Step, answer: str, *, is_last: bool) -> bool:
-        """Whether the answer settles it. With no key, a request that is still on its way could make it twice."""
+    async def _heed(self, step: Step, answer: str, *, is_last: bool, is_safe: bool) -> bool:
+        """Whether the answer settles it. Unless it `is_safe`, a request that is still on its way could do harm."""
         state = self._states[step.name]
+        # Until the request arrives, the other side goes on reporting an earlier attempt's rejection.
+        is_stale = state != "took_effect" and any(
+            each.state == "rejected" for each in self._journal.history(step.name)
+        )
+        is_rejected = answer == "rejected" and (is_last or not is_stale)
         if answer in ("pending", "settled") and state != "took_effect":
-            await self.move(step, "took_effect", f"the probe says {answer}")
+            await self.move(step, "took_effect", _said(answer))
         if answer == "settled":
             self._journal.forget_doubts()
-            await self.move(step, "settled", "the probe says settled")
-        elif answer == "rejected" or (answer == "absent" and state == "unknown" and (step.key or is_last)):
+            await self.move(step, "settled", _said(answer))
+        elif is_rejected or (answer == "absent" and state == "unknown" and (is_safe or is_last)):
             self._journal.forget_doubts()
-            await self._undo(step, "absent" if answer == "absent" else "rejected", f"the probe says {answer}")
+            await self._undo(step, "rejected" if is_rejected else "absent", _said(answer))
         else:
             return False
         return True

@@ -33,6 +33,7 @@ class Place(NamedTuple):
 class Stage:
     def __init__(self, place: Place, journal: Journal, home: asyncio.AbstractEventLoop | None) -> None:
         self.is_spoilt = False  # its files hold an attempt that was not verified
+        self.keeps_content = place.policy.record.content
         self._place = place
         self._journal = journal
         self._home = home
