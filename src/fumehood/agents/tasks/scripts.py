@@ -66,9 +66,10 @@ def _commands_behind(project: str, path: str) -> list[str]:
         return list(_npm_scripts(project).values())
     name = "Makefile" if path == "make" else path
     text = "" if name.startswith(("/", "../")) else (read_small(f"{project}/{name}") or b"").decode("latin-1")
+    text = text.partition("\0")[0]  # a script may end in an archive
     if path == "make":
         return [re.sub(r"^\$[({]\w+[)}] ", "", each) for each in re.findall(r"(?m)^\t[@+-]*(.*)", text)]
-    return text.split("\n") if path.endswith("sh") or re.match(r"#!.*sh\b", text) else []
+    return text.split("\n") if path.endswith(".sh") or re.match(r"#!.*sh\b", text) else []
 
 
 def run_by(project: str, commands: Sequence[str]) -> set[str]:
