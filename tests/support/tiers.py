@@ -82,4 +82,6 @@ def _runsc():
     with pytest.MonkeyPatch.context() as patch:
         if path := os.environ.get("FUMEHOOD_TEST_RUNSC"):
             patch.setenv("FUMEHOOD_RUNSC", path)
+        if path := os.environ.get("FUMEHOOD_TEST_VM"):
+            patch.setenv("FUMEHOOD_VM", path)
         yield

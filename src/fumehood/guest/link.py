@@ -52,6 +52,20 @@ class Link:
     def fail(self, ident: int, error: OSError, kind: int = frames.FAIL) -> None:
         self.send(kind, ident, frames.join(error.errno or errno.EIO))
 
+    def carry(self, kind: int, ident: int, payload: bytes) -> None:
+        """A frame from the host, for a channel."""
+        channel = self.channels.get(ident)
+        if channel is None:
+            return
+        if kind == frames.DATA:
+            channel.write(payload)
+        elif kind == frames.CREDIT:
+            channel.credit(int(payload))
+        elif kind == frames.EOF:
+            channel.end()
+        elif kind == frames.CLOSE:
+            channel.close()
+
     def flush(self) -> None:
         if self._fd < 0 or not self._outgoing:
             return

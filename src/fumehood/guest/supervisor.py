@@ -128,17 +128,9 @@ class Supervisor:
             self._link.fail(ident, OSError(errno.EINVAL, "bad request"))
 
     def _carry(self, kind: int, ident: int, payload: bytes) -> None:
-        channel = self._link.channels.get(ident)
-        if channel is None:
-            return
-        if kind == frames.DATA:
-            channel.write(payload)
-        elif kind == frames.CREDIT:
-            channel.credit(int(payload))
-        elif kind == frames.EOF:
-            channel.end()
-        elif kind == frames.CLOSE:
-            channel.close()
+        is_closing = kind == frames.CLOSE and ident in self._link.channels
+        self._link.carry(kind, ident, payload)
+        if is_closing:
             self._commands.release(ident)
 
 

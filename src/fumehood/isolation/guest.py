@@ -304,7 +304,7 @@ class Guest:
             channel.close(tell_guest=False)
             return self._machine.take_socket(self.compartment), answer[:-1]
         ours, theirs = socket.socketpair()
-        self.background(_relay(channel, Stream(ours)))
+        self.background(relay(channel, Stream(ours)))
         return Stream(theirs), answer[:-1]
 
     def _place(self, fields: Sequence[bytes]) -> tuple[str, int]:
@@ -330,7 +330,7 @@ class Guest:
             await self._link.request(frames.ANSWER, asker, packet.hex().encode())
 
 
-async def _relay(channel: Channel, stream: Stream) -> None:
+async def relay(channel: Channel, stream: Stream) -> None:
     """Carry a socket's bytes over the control stream, where the socket itself cannot be handed over."""
     connection = await stream.attach(Connection())
 

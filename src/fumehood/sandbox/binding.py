@@ -107,7 +107,7 @@ def record_start(
             for each in machine.volumes
         ],
         limits=plain(policy.limits)
-        | {"memory": str(Size(resources_for(policy.limits).memory)), "timeout": str(life)},
+        | {"memory": str(Size(resources_for(policy).memory)), "timeout": str(life)},
         enforcement=machine.enforcement | everywhere,
         mechanism=machine.mechanism,
         withheld=dict(list(survey.withheld.items())[:_MOST_WITHHELD]) if survey else {},

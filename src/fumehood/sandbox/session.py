@@ -151,7 +151,7 @@ class Session:
             self.run.store,
         )
         volumes = start.plan(self.workspace, boundary.secrets, run.scratch, run.id)
-        resources, certificate = resources_for(self.policy.limits), boundary.authority.certificate
+        resources, certificate = resources_for(self.policy), boundary.authority.certificate
         path, as_root = self.workspace.path, settings.origin.as_root
         self.machine = self._backend.prepare(
             BootSpec(store.home, run.scratch, certificate, resources, path, volumes, as_root)
@@ -171,7 +171,7 @@ class Session:
         assert self.run and self._log
         policy, machine, limits = self.policy, self.machine, self.policy.limits
         self.recorder = Recorder(self._log, content=policy.record.content, on_failure=self.abort)
-        self.watchdog = Watchdog(limits, machine, self.guests, self.recorder, self.run.scratch, self.abort)
+        self.watchdog = Watchdog(policy, machine, self.guests, self.recorder, self.run.scratch, self.abort)
         if named := self.start.named:
             await offload(self.watchdog.add_named, named)
         if self.workspace.project:

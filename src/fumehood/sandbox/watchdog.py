@@ -13,7 +13,7 @@ from fumehood.errors import FumehoodError, LimitError
 from fumehood.isolation.backend import Machine, Resources
 from fumehood.isolation.guest import CommandUsage, Guest
 from fumehood.isolation.process.meter import DiskMeter
-from fumehood.policy.sections import Limits
+from fumehood.policy.model import Policy
 from fumehood.policy.units import Size
 from fumehood.record.recorder import Recorder
 from fumehood.sandbox.process import AsyncProcess
@@ -28,11 +28,16 @@ _ANSWER_SECONDS = 5
 _DISK_SLACK = 1 << 20  # over the limit, a command that tidies up may still write a little
 _FREE_BYTES, _FREE_INODES = 256 << 20, 10_000  # what is always left for the host
 _MEMORY_SHARE, _MOST_DEFAULT_MEMORY = 0.75, 32 << 30
+_MOST_DEFAULT_VM_MEMORY = 2 << 30  # a guest fills what it has with cached files, and a snapshot reads it all
 
 
-def resources_for(limits: Limits) -> Resources:
+def resources_for(policy: Policy) -> Resources:
+    limits, most = (
+        policy.limits,
+        _MOST_DEFAULT_VM_MEMORY if policy.isolation == "vm" else _MOST_DEFAULT_MEMORY,
+    )
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    share = min(int(installed * _MEMORY_SHARE) >> 28 << 28 or installed, _MOST_DEFAULT_MEMORY)
+    share = min(int(installed * _MEMORY_SHARE) >> 28 << 28 or installed, most)
     return Resources(int(limits.memory or share), limits.processes, limits.cpus, int(limits.disk))
 
 
@@ -51,7 +56,7 @@ class _Quota:
 class Watchdog:
     def __init__(
         self,
-        limits: Limits,
+        policy: Policy,
         machine: Machine,
         guests: list[Guest],
         recorder: Recorder,
@@ -60,8 +65,8 @@ class Watchdog:
     ) -> None:
         self.running: set[AsyncProcess] = set()
         self.is_drowsy = False  # nothing but the owner's own set-up has run, so seldom is often enough
-        self._limits = limits
-        self._resources = resources_for(limits)
+        self._limits = limits = policy.limits
+        self._resources = resources_for(policy)
         self._machine = machine
         self._guests = guests  # the code compartment's comes first
         self._recorder = recorder

@@ -74,7 +74,7 @@ def _value(policy: Policy, key: Key) -> Any:
     """With what stands for a limit that is not set. None is no limit."""
     value = functools.reduce(getattr, key, policy.sections)
     if value is None and key == ("limits", "memory"):
-        return Size(resources_for(policy.limits).memory)
+        return Size(resources_for(policy).memory)
     unset: dict[Key, object] = {
         ("limits", "timeout"): DEFAULT_LIFE,
         ("limits", "command", "output"): MOST_KEPT,

@@ -130,7 +130,7 @@ def find_parents(keeper: int) -> Parents:
     return parents
 
 
-def _settings(version: int, controller: str, resources: Resources) -> dict[str, object]:
+def settings(version: int, controller: str, resources: Resources) -> dict[str, object]:
     """The first file must take its value. The others do not exist on every kernel."""
     if controller == "pids":
         return {"pids.max": resources.processes}
@@ -158,7 +158,7 @@ class Cgroups:
         if folder not in self._made:
             os.mkdir(folder)
             self._made.add(folder)
-        for file, value in _settings(self.version, controller, resources).items():
+        for file, value in settings(self.version, controller, resources).items():
             write(f"{folder}/{file}", str(value))
             self.folders[controller] = folder
 

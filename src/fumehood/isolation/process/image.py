@@ -114,9 +114,20 @@ def _copy_public(source: Path, target: Path) -> None:
         _put(target, source.read_bytes())
 
 
-def _build(folder: Path, root_certificate: bytes) -> None:
+def install(folder: Path, inside: str, code: dict[Path, bytes]) -> None:
+    """Write and compile modules, for a folder that is mounted at `inside`."""
     import py_compile
 
+    for name, source_code in code.items():
+        _put(path := folder / name, source_code)
+        cached = path.parent / "__pycache__" / f"{path.stem}.{sys.implementation.cache_tag}.pyc"
+        unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
+        py_compile.compile(
+            str(path), str(cached), f"{inside}/{name}", doraise=True, optimize=0, invalidation_mode=unchecked
+        )
+
+
+def _build(folder: Path, root_certificate: bytes) -> None:
     from fumehood.isolation.process import seccomp
 
     for profile in seccomp.PROFILES:
@@ -132,17 +143,10 @@ def _build(folder: Path, root_certificate: bytes) -> None:
         _put(own / f"filters/{profile}.bpf", (folder / f"{profile}.bpf").read_bytes())
     seccomp.write_gvisor_filter(own / "filters/gvisor.bpf")
     _put(own / "gateway.pem", root_certificate)
-    code = {own / "fumehood/__init__.py": b""}
-    code |= {own / Path(path).relative_to(_PACKAGE.parent): Path(path).read_bytes() for path in _guest_code()}
-    code[own / "python/fumehood_tools.py"] = code.pop(own / "fumehood/guest/fumehood_tools.py")
-    for path, source_code in code.items():
-        _put(path, source_code)
-        cached = path.parent / "__pycache__" / f"{path.stem}.{sys.implementation.cache_tag}.pyc"
-        unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
-        inside = f"{OWN_FILES}/{path.relative_to(own)}"
-        py_compile.compile(
-            str(path), str(cached), inside, doraise=True, optimize=0, invalidation_mode=unchecked
-        )
+    code = {Path("fumehood/__init__.py"): b""}
+    code |= {Path(path).relative_to(_PACKAGE.parent): Path(path).read_bytes() for path in _guest_code()}
+    code[Path("python/fumehood_tools.py")] = code.pop(Path("fumehood/guest/fumehood_tools.py"))
+    install(own, OWN_FILES, code)
     (own / "bin").mkdir()
     (own / "bin/python").symlink_to("/usr/bin/python3")  # models type `python`, which Debian lacks
     (folder / "empty").mkdir()

@@ -32,7 +32,7 @@ async def _readable(fd: int) -> None:
         loop.remove_reader(fd)
 
 
-class _Launched:
+class Launched:
     """A compartment's first process, as the keeper started it."""
 
     def __init__(self) -> None:
@@ -74,6 +74,9 @@ class _Launched:
         except OSError:
             return ""
 
+    async def ended(self) -> None:
+        await _readable(self.pidfd)
+
     async def stop(self) -> None:
         self._stopping = self._stopping or asyncio.create_task(self._stop())
         await asyncio.shield(self._stopping)
@@ -102,7 +105,7 @@ class ProcessMachine(Machine):
         self._bubblewrap = host.find_bubblewrap(spec.workspace)
         self._drop_to = host.user_to_become()
         self._image = image_for(spec.home, spec.root_certificate)
-        self._launched: dict[Compartment, _Launched] = {}
+        self._launched: dict[Compartment, Launched] = {}
         self.direct_access = not streams_only
         if spec.system:
             self.python, self.shell = foreign.python(), foreign.shell(spec.system)
@@ -153,7 +156,8 @@ class ProcessMachine(Machine):
     def browser_command(self) -> list[str]:
         return [host.find_browser()]
 
-    async def start(self, compartment: Compartment) -> None:
+    def _layout(self, compartment: Compartment) -> tuple[Sequence[Volume], list[str], str]:
+        """Its volumes, its supervisor's interpreter, and the name of its filter."""
         volumes, python = self.volumes, self.python
         profile = "sharing" if self._shared else "installing" if self._spec.as_root else "code"
         if compartment == "browser":
@@ -163,13 +167,22 @@ class ProcessMachine(Machine):
             temp = Volume("own", str(self._spec.scratch / f"disk/browser-{os.urandom(4).hex()}"), "/tmp")
             volumes = host_volumes(self._spec, programs + fonts, [temp])
             profile, python = "browser", [summon.PYTHON]
+        return volumes, python, profile
+
+    async def start(self, compartment: Compartment) -> None:
+        volumes, python, profile = self._layout(compartment)
         plan = Plan(self._spec, self._image, self._drop_to)
         arguments = self._arguments(plan, compartment, volumes, python, profile)
-        launched = self._launched[compartment] = _Launched()
+        launched = self._launched[compartment] = Launched()
+        await self._launch(launched, arguments, plan.stage, profile)
+
+    async def _launch(
+        self, launched: Launched, arguments: Sequence[str], stage: list[dict[str, Any]], profile: str
+    ) -> None:
         started = await launched.launch(
             {
                 "argv": [self._bubblewrap, *arguments],
-                "stage": plan.stage,
+                "stage": stage,
                 "seccomp": str(self._image / f"{profile}.bpf"),
                 "drop_to": self._drop_to,
                 "join": self._cgroups.entrances,
@@ -184,7 +197,7 @@ class ProcessMachine(Machine):
     async def attach(self, layer: Volume) -> bool:
         if not self.direct_access or "code" not in self._launched:
             return False
-        helper = _Launched()
+        helper = Launched()
         try:
             plan = Plan(self._spec, self._image, self._drop_to).attachment(layer)
             if await helper.launch(plan, self._launched["code"].pidfd):

@@ -83,7 +83,7 @@ class Adapted:
         self.rules = rules
 
     def described(self) -> Json:
-        limits, resources = self.box.policy.limits, resources_for(self.box.policy.limits)
+        limits, resources = self.box.policy.limits, resources_for(self.box.policy)
         return {
             "sandboxID": self.hosted.id,
             "templateID": self.template,
