@@ -15,7 +15,7 @@ from support.shell import FUMEHOOD, cli, events, record_text, write
 from fumehood import Policy, Sandbox
 from fumehood.harness import Harness
 
-pytestmark = pytest.mark.big
+pytestmark = [pytest.mark.big, pytest.mark.timeout(400)]
 every = pytest.mark.parametrize("name", ["claude", "codex", "opencode"])
 
 KEY = "dummy-key-71c0a4e9b3"
@@ -135,38 +135,8 @@ def at_a_terminal(*arguments):
         child.close()
 
 
-@every
-def test_it_edits_installs_and_browses_without_the_key_or_an_approval(
-    name, key, start, providers, project, state
-):
-    serve = "echo '<h1>Served inside</h1>' > ~/index.html; setsid python3 -m http.server -d ~ 8000 >/dev/null 2>&1 &"
-    providers.routes = packages()
-    providers.steps = [
-        *edit(name, f"{project}/app.txt"),
-        shell(name, f"{serve} {INSTALL}"),
-        browse(name, "http://localhost:8000"),
-        shell(name, SEARCH),
-        "All done.",
-    ]
-    done = cli(*start, "--preset", "node", "--preset", "python", "--prompt", "-Remember the walrus")
-    assert (done.returncode, providers.steps) == (0, []), done.stderr
-    assert "All done." in done.stdout
-    assert (project / "app.txt").read_text() == "one\n"
-    patch, told = cli("diff", "last").stdout, json.dumps([each.call for each in providers.calls])
-    assert all(line in patch for line in ("-one\n+two", "+from npm\n+from PyPI", FOUND)), done.stderr + patch
-    assert "# Served inside" in told
-    assert credentials(providers) == {KEY}
-    assert KEY not in done.stdout + done.stderr + record_text("last") + told
-    assert not_allowed() == []
-    assert sum(event["tokens"] for event in events("last", "tokens")) == 1050 * len(providers.calls)
-    assert any(each.method == "GET" for each in providers.calls) == (name == "codex")  # by WebSocket
-
-
-@every
-def test_its_terminal_interface_asks_nothing_and_resume_restores_the_conversation(
-    name, key, start, providers, state
-):
-    providers.steps = [shell(name, "echo two > app.txt"), "Finished-here."]
+def talk_at_a_terminal(name, start, providers):
+    providers.steps = [shell(name, "echo typed > note.txt"), "Finished-here."]
     with at_a_terminal(*start) as child:
         child.expect(READY[name])
         child.send("\x1b[200~Remember the walrus\x1b[201~")  # pasted
@@ -178,13 +148,37 @@ def test_its_terminal_interface_asks_nothing_and_resume_restores_the_conversatio
             if child.expect([pexpect.TIMEOUT, "the model used"], timeout=0.3):
                 break
         child.expect("1 file changed")
-    assert "+two" in cli("diff", "last").stdout
+    assert "+typed" in cli("diff", "last").stdout
     assert [url for url in not_allowed() if "announcement_tip" not in url] == []
     providers.heard.clear()
-    providers.steps = ["Again."]
-    done = cli(*start, "--resume", "last", "--prompt", "What was it?")
-    assert "Again." in done.stdout, done.stderr
-    assert "Remember the walrus" in json.dumps(providers.calls[-1].call)
+
+
+@every
+def test_after_a_talk_at_its_terminal_it_resumes_edits_installs_and_browses_with_no_key_or_approval(
+    name, key, start, providers, project, state
+):
+    talk_at_a_terminal(name, start, providers)
+    serve = "echo '<h1>Served inside</h1>' > ~/index.html; setsid python3 -m http.server -d ~ 8000 >/dev/null 2>&1 &"
+    providers.routes = packages()
+    providers.steps = [
+        *edit(name, f"{project}/app.txt"),
+        shell(name, f"{serve} {INSTALL}"),
+        browse(name, "http://localhost:8000"),
+        shell(name, SEARCH),
+        "All done.",
+    ]
+    done = cli(*start, "--preset", "node", "--preset", "python", "--resume", "last", "--prompt", "-Go on")
+    assert (done.returncode, providers.steps) == (0, []), done.stderr
+    assert "All done." in done.stdout
+    assert (project / "app.txt").read_text() == "one\n"
+    patch, told = cli("diff", "last").stdout, json.dumps([each.call for each in providers.calls])
+    assert all(line in patch for line in ("-one\n+two", "+from npm\n+from PyPI", FOUND)), done.stderr + patch
+    assert "# Served inside" in told and "Remember the walrus" in told
+    assert credentials(providers) == {KEY}
+    assert KEY not in done.stdout + done.stderr + record_text("last") + told
+    assert not_allowed() == []
+    assert sum(event["tokens"] for event in events("last", "tokens")) == 1050 * len(providers.calls)
+    assert any(each.method == "GET" for each in providers.calls) == (name == "codex")  # by WebSocket
 
 
 SIGN_INS = {
