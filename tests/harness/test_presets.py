@@ -31,6 +31,12 @@ def programs(home, monkeypatch):
     return home / ".local/bin"
 
 
+@pytest.mark.parametrize("name", ["claude", "codex", "opencode"])
+def test_the_manual_names_the_version_that_is_tested(name):
+    preset = Harness(name)._core.preset
+    assert f"| {preset.title} {preset.tested} |" in (EXAMPLE.parents[2] / "docs/harnesses.md").read_text()
+
+
 def test_a_preset_grants_its_model_and_nothing_else(net, providers):
     harness = Harness("claude", net.policy())
     with Sandbox(harness.policy) as box:
@@ -83,6 +89,14 @@ def test_a_credential_file_is_used_only_when_asked_for(home, monkeypatch):
     monkeypatch.delenv("ANTHROPIC_API_KEY")
     with pytest.raises(SecretError, match=r"export .*ANTHROPIC_API_KEY.*--subscription"):
         Harness("claude")
+
+
+@pytest.mark.parametrize("url", [f"https://me:{CANARY}@a.test", f"https://a.test/v2?key={CANARY}"])
+def test_an_address_that_holds_a_key_is_refused_and_not_shown(url, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", url)
+    with pytest.raises(PolicyError, match="ANTHROPIC_BASE_URL") as refusal:
+        Harness("claude")
+    assert CANARY not in str(refusal.value)
 
 
 def test_command_lines_and_files(tmp_path):

@@ -63,5 +63,11 @@ def test_the_adapters_fit_the_frameworks_types():
     assert f"no issues found in {len(files)} source files" in said, said
 
 
+@pytest.mark.parametrize("package", ["inspect-ai", "deepagents", "langchain-tests"])
+def test_the_manual_names_the_version_that_is_tested(package):
+    (version,) = re.findall(rf"(?m)^{package}==(\S+)", (TOP / "scripts/needs/frameworks.lock").read_text())
+    assert version in (TOP / "docs/frameworks.md").read_text()
+
+
 def test_the_lock_file_names_no_registry():
     assert "://" not in (TOP / "scripts/needs/frameworks.lock").read_text()

@@ -97,6 +97,8 @@ def _service(preset: Preset, sign_in: SignIn, variables: Mapping[str, str]) -> t
     service = filled(merge({"private": False} | written, {"headers": sign_in.headers}), variables)
     try:
         url = Url.parse(service["url"])
+        if "?" in url.target:  # it may hold a key, so it is not quoted
+            raise ValueError("it cannot have a query, since the operations' paths follow it")
     except ValueError as error:
         raise PolicyError(f"{preset.title}'s address, {written['url']}: {error}") from None
     prefix = url.target.rstrip("/")
