@@ -97,6 +97,13 @@ def test_a_diff_names_its_files_and_a_review_is_of_the_diff_that_was_shown(api, 
     ]
 
 
+def test_a_post_that_is_listed_as_a_read_counts_as_one(api, net, shop):
+    with Sandbox(shop(read=["POST /list"], allow=["POST /set"])) as box:
+        ok(box, f"curl -sd x {net.a.url}/list {net.a.url}/list {net.a.url}/set")
+    (place,) = api.get("runs/last/places").json()["places"]
+    assert (place["name"], place["reads"], place["writes"]) == (net.a.place, 2, 1)
+
+
 def test_a_suspended_owner_is_marked_and_can_still_be_stopped(api, project):
     with subprocess.Popen([*FUMEHOOD, "exec", "sleep", "600"], stdin=subprocess.DEVNULL) as process:
         try:

@@ -194,6 +194,7 @@ def test_the_chat_saves_a_tool_and_asks_inline(state, net, shop, model, tab):
     policy = shop(ask=["POST /prices"])
     model.says(
         Call("saved_tool", {"name": "spend", "code": "return '<b>'", "description": "Adds up the spend"}),
+        Call("run_saved_tool", {"name": "spend"}),
         Call("call_service", {"service": "shop", "operation": "POST /prices", "json": {"price": 12}}),
         "The price is now 12. " + HOSTILE,
     )
@@ -214,4 +215,6 @@ def test_the_chat_saves_a_tool_and_asks_inline(state, net, shop, model, tab):
         tab.get_by_role("link", name="Tools").click()
         tab.get_by_text("Adds up the spend").click()
         expect(tab.locator(".tool pre")).to_have_text("return '<b>'")
+        tab.locator(".tool footer a").click()
+        expect(tab.locator(".row.commands")).to_contain_text("toolspend@1done")
     assert Store().find("last").status == "finished"

@@ -32,7 +32,10 @@ def test_the_owner_types_a_code_in_the_dashboard_while_the_agent_waits(dashboard
     tab.goto(dashboard.link(f"runs/{page.box.id}/browser"))
     screen = tab.get_by_alt_text("The live browser")
     expect(screen).to_have_js_property("naturalWidth", 1280)
-    tab.get_by_role("button", name="Take over").click()
+    tab.set_viewport_size({"width": 390, "height": 800})
+    expect(take := tab.get_by_role("button", name="Take over")).to_be_in_viewport(ratio=1)
+    tab.set_viewport_size({"width": 1280, "height": 800})
+    take.click()
     expect(tab.get_by_label("Keys for the browser")).to_be_focused()
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(page.observe)

@@ -1,5 +1,6 @@
 """An event, with the one that ends it, as a line of the timeline."""
 
+import re
 import shlex
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ Tone = Literal["", "good", "bad", "wait"]
 _LONGEST = 300
 _USUAL = ("seq", "time", "run", "type", "hash")
 _OUTCOMES = {"yes": "approved", "run": "approved for the run", "covered": "approved", "no": "denied"}
+_TOOL_TONES: dict[str, Tone] = {"done": "good", "running": "wait"}
 _HANDS = {
     "taken": "You took over the browser",
     "returned": "You handed the browser back",
@@ -36,13 +38,23 @@ def group_of(event: Event) -> Group:
         return "denials"
     if kind in ("decision", "approval", "proposed", "outcome"):
         return "requests"
-    if kind in ("command.start", "python.start"):
+    if kind in ("command.start", "python.start", "saved_tool.queued"):
         return "commands"
-    return "steps" if kind.startswith(("browser.step", "browser.takeover", "agent.", "model.")) else "other"
+    return (
+        "steps"
+        if kind.startswith(("browser.step", "browser.takeover", "agent.", "ask.", "model."))
+        else "other"
+    )
 
 
 def place_of(event: Event) -> str:
     return str(event["host"]) + (f":{event['port']}" if event.get("port") not in (0, None, 80, 443) else "")
+
+
+def is_read(decision: Event) -> bool:
+    """By its method, or because its service lists it under `read`."""
+    listed = re.fullmatch(r"services\..+\.read", str(decision.get("rule")))
+    return decision.get("method") in ("GET", "HEAD", "OPTIONS") or bool(listed)
 
 
 def _rest(event: Event, *without: str) -> str:
@@ -100,6 +112,16 @@ def _row(event: Event, end: Event | None) -> Row:
             return _approval(event, end)
         case "python.start":
             return _ended("python", event["code"], end)
+        case "saved_tool.queued":
+            status = end["status"] if end else "running"
+            return Row("tool", event["tool"], status, _TOOL_TONES.get(status, "bad"))
+        case "saved_tool.start":
+            place = "on the runner page" if event["runner"] == "page" else "in the sandbox's browser"
+            return Row("worker", f"{event['tool']} started {place}")
+        case "saved_tool.save":
+            return Row("saved", f"The tool {event['tool']}")
+        case "ask.question" | "ask.answer" | "ask.error":
+            return Row(event["type"].removeprefix("ask."), event.get("text", ""))
         case "browser.step":
             return _ended(event["action"], event.get("url") or _rest(event, "step", "action"), end)
         case "agent.step":

@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 import msgspec
 
-from fumehood.dashboard.rows import Event, place_of
+from fumehood.dashboard.rows import Event, is_read, place_of
 from fumehood.policy.browsing import BrowserRules
 from fumehood.policy.units import Duration
 from fumehood.record.store import Run
@@ -27,7 +27,7 @@ class Place(msgspec.Struct):
     name: str
     kind: str
     reads: int = 0
-    writes: int = 0  # by their form; with raw connections, tool calls and model calls
+    writes: int = 0  # with raw connections, tool calls and model calls
     refused: int = 0
     after_private: int = 0  # allowed once private data from elsewhere was inside
     reason: str = ""
@@ -81,8 +81,10 @@ class Tally:
         if verdict == "deny":
             place.refused, place.reason = place.refused + 1, event["reason"]
             return
-        is_read = event.get("method") in ("GET", "HEAD", "OPTIONS")
-        place.reads, place.writes = place.reads + is_read, place.writes + (not is_read)
+        if is_read(event):
+            place.reads += 1
+        else:
+            place.writes += 1
         own = (name, f"the tool {name}")
         place.after_private += any(source.rpartition("://")[2] not in own for source in self.private)
 

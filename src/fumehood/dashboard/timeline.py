@@ -7,7 +7,7 @@ from typing import get_args
 
 import msgspec
 
-from fumehood.dashboard.rows import Event, Group, Row, group_of, row
+from fumehood.dashboard.rows import Event, Group, Row, group_of, is_read, row
 from fumehood.dashboard.tally import Tally
 from fumehood.errors import RecordError
 from fumehood.record.store import Run, Store
@@ -19,6 +19,7 @@ _ENDS = {
     "browser.result": ("browser.step", "step"),
     "approval.end": ("approval", "id"),
     "python.end": ("python.start", ""),
+    "saved_tool.end": ("saved_tool.queued", "id"),
     "outcome": ("decision", "url"),
 }
 _BEGINS = dict(_ENDS.values())
@@ -110,4 +111,4 @@ class Timeline:
 
 
 def _may_write(event: Event) -> bool:
-    return event.get("decision") == "allow" and event.get("method") not in (None, "GET", "HEAD", "OPTIONS")
+    return event.get("decision") == "allow" and bool(event.get("method")) and not is_read(event)

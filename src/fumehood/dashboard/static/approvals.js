@@ -45,7 +45,7 @@ export function approvalCard(approval, signal, ...beside) {
       h(
         "footer",
         answers(approval),
-        approval.expires && h("span.quiet", "Denied in ", ticking("until", approval.expires)),
+        approval.expires && h("span.quiet", "Counts as no in ", ticking("until", approval.expires)),
         approval.queued > 0 && h("span.quiet", `${approval.queued} more like it`),
       ),
     ),

@@ -14,7 +14,9 @@ export const runnerLink = (address) =>
 function call({ tool, arguments: given = {} }) {
   const { code, ...rest } = given;
   const about = [given.service, given.operation, given.name, given.url].filter((each) => typeof each === "string").join(" ");
-  const summary = h("summary", icon("code"), h("strong", sentence(tool.replaceAll("_", " "))), h("code", about), pill("running", "wait"));
+  const onTools = code ? "Save the tool" : given.name ? "Read the tool" : "List the saved tools";
+  const doing = tool === "saved_tool" ? onTools : sentence(tool.replaceAll("_", " "));
+  const summary = h("summary", icon("code"), h("strong", doing), h("code", about), pill("running", "wait"));
   return h("details.call", summary, code && h("pre", String(code)), Object.keys(rest).length > 0 && h("pre", JSON.stringify(rest, null, 2)));
 }
 
