@@ -20,11 +20,24 @@ def _mark(passed: bool, yes: str, no: str) -> str:
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @click.option("--no-browser", is_flag=True, help="Leave Chromium out.")
 @click.option("--dry-run", is_flag=True, help="Only say what would be done.")
-def setup_command(yes: bool, no_browser: bool, dry_run: bool) -> int:
+@click.option("--vm", is_flag=True, help="Also install QEMU, and prepare the VM tier's guest.")
+@click.option("--emulate", is_flag=True, help="With --vm: accept emulation where there is no KVM.")
+@click.option(
+    "--package",
+    "packages",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False),
+    help="With --vm: a .deb of the kernel or of a static BusyBox, in place of apt's.",
+)
+def setup_command(
+    yes: bool, no_browser: bool, dry_run: bool, vm: bool, emulate: bool, packages: tuple[str, ...]
+) -> int:
     """Install the system packages and the AppArmor profile that this machine lacks."""
     from fumehood.doctor import checks, setup
 
-    if steps := setup.plan(browser=not no_browser):
+    if (emulate or packages) and not vm:
+        raise UsageError("--emulate and --package are about the VM tier; add --vm")
+    if steps := setup.plan(browser=not no_browser, vm=vm):
         show(f"This will run, {'with sudo' if os.geteuid() else 'as root'}:")
         for step in steps:
             show(f"\n  # {step.purpose}\n" + "\n".join(f"  {line}" for line in step.script.splitlines()))
@@ -36,6 +49,13 @@ def setup_command(yes: bool, no_browser: bool, dry_run: bool) -> int:
             return NO
         for step in steps:
             setup.perform(step)
+    if vm:
+        from fumehood.isolation.vm import kit, qemu
+
+        say(f"the guest {'would be' if dry_run else 'is being'} prepared in {kit.folder()}")
+        if dry_run:
+            return NO
+        qemu.uses_kvm(kit.prepare(packages, emulate=emulate))
     failed = [check for check in checks.run(browser=not no_browser) if not check.passed]
     for check in failed:
         say(check.detail)
