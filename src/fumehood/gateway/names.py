@@ -4,7 +4,7 @@ Every name gets a made-up loopback address, from which the gateway later knows w
 that no rule allows gets one too: its client then hears why, where a failed lookup would say nothing.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from fumehood.policy import hosts
 
@@ -22,6 +22,13 @@ class Names:
     def host_at(self, address: str) -> str:
         """The name behind a made-up address; any other address stands for itself."""
         return self._names.get(address, address)
+
+    def keep(self, names: Mapping[str, str]) -> None:
+        """Go on with addresses that were given out by another."""
+        for address, name in names.items():
+            self._addresses[name], self._names[address] = address, name
+            _, high, middle, low = map(int, address.split("."))
+            self._issued = max(self._issued, ((high - 100 << 14) + (middle << 7) + low) % _MOST_NAMES)
 
     def _address_of(self, name: str) -> str:
         if name not in self._addresses:

@@ -121,10 +121,13 @@ class Commands:
         os.kill(-1, int(number))
         self._link.done(ident)
 
-    def keep_only(self, commands: set[int]) -> bool:
-        """The others run on, and their end is not reported. False if one of these has ended."""
+    def keep_only(self, commands: set[int]) -> None:
+        """The others run on, and their end is not reported."""
         self._running = {pid: command for pid, command in self._running.items() if command in commands}
-        return len(self._running) == len(commands)
+        for command in commands - set(self._running.values()):  # it ended just as the memory was stored
+            for offset in range(frames.COMMAND_IDS):
+                self._link.send(frames.EOF, command + offset)
+            self._link.send(frames.EXIT, command, frames.join(128 + _SIGKILL))
 
     def resize(self, ident: int, command: bytes, rows: bytes, columns: bytes) -> None:
         if int(command) in self._terminals:

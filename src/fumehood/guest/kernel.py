@@ -124,6 +124,20 @@ def _valid(value: Any) -> Any:
     return json.dumps(value, ensure_ascii=False).encode("utf-8", "replace")
 
 
+def _reseed() -> None:
+    """Or every fork would draw the same numbers, and make the same TLS keys."""
+    seeders = {
+        "random": lambda module: module.seed(),
+        "numpy.random": lambda module: module.seed(),
+        "torch": lambda module: module.seed(),
+        "_ssl": lambda module: module.RAND_add(os.urandom(48), 48.0),
+    }
+    for name, seed in seeders.items():
+        if name in sys.modules:
+            with contextlib.suppress(Exception):
+                seed(sys.modules[name])  # type: ignore[no-untyped-call]
+
+
 def main() -> None:
     sys.path[0] = ""
     os.environ.setdefault("MPLBACKEND", "Agg")
@@ -137,6 +151,8 @@ def main() -> None:
     for line in requests:
         signal.signal(signal.SIGINT, kernel.interrupt)
         request = json.loads(line)
+        if request.get("forked"):
+            _reseed()
         before = {name: os.environ.get(name) for name in request["env"]}
         os.environ.update(request["env"])
         result = kernel.run(request["code"])

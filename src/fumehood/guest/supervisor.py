@@ -114,10 +114,8 @@ class Supervisor:
         kept = set(map(int, commands))
         self._network.forget_host()
         self._link.forget_host({command + offset for command in kept for offset in range(frames.COMMAND_IDS)})
-        if self._commands.keep_only(kept):
-            self._link.done(ident)
-        else:
-            self._link.fail(ident, OSError(errno.ESRCH, "a command has ended"))
+        self._commands.keep_only(kept)
+        self._link.done(ident)
 
     def _serve(self, kind: int, ident: int, payload: bytes) -> None:
         try:

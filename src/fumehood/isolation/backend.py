@@ -3,10 +3,13 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from fumehood.gateway.streams import Stream
 from fumehood.policy.actions import Compartment
+
+if TYPE_CHECKING:
+    from fumehood.isolation.guest import Guest
 
 USER = "agent"
 HOME = "/home/agent"
@@ -118,6 +121,13 @@ class Machine(ABC):
     async def attach(self, layer: Volume) -> bool:
         """Mount a layer on a folder of the running code compartment. False if this tier cannot."""
         return False
+
+    async def check_storable(self, guest: Guest) -> None:
+        """Raises SandboxError if the compartment holds something that `pause` and `save` would fail on.
+
+        Every command has been stopped, and the control stream still works.
+        """
+        return
 
     async def pause(self) -> None:
         """Store the code compartment's memory under the scratch folder, and give the host's memory back.

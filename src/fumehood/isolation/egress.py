@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Mapping
 
 from fumehood.gateway.gateway import Gateway
 from fumehood.gateway.names import Names
@@ -29,8 +30,15 @@ class Egress:
         self._names = Names(gateway.looked_up)
         self._listening: dict[str, None] = {}
 
-    async def open(self) -> None:
+    @property
+    def names(self) -> dict[str, str]:
+        return {address: self._names.host_at(address) for address in self._listening}
+
+    async def open(self, names: Mapping[str, str] = {}) -> None:
+        """`names` are those of the sandbox that this one is a fork of."""
         guest, gateway = self._guest, self._gateway
+        self._names.keep(names)
+        await asyncio.gather(*map(self._listen, names))
         listeners = {GATEWAY_ADDRESS: {PROXY_PORT}}
         if guest.compartment == "code":  # the browser sends everything to the proxy
             listeners |= {address: gateway.ports_for(address) for address in gateway.addresses()}

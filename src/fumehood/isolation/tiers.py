@@ -6,7 +6,6 @@ from fumehood.errors import HostError
 from fumehood.isolation.backend import Backend
 
 _BACKENDS = {"process": "ProcessBackend", "gvisor": "GvisorBackend", "vm": "VmBackend"}
-TIERS = tuple(_BACKENDS)  # the weakest first
 
 
 def backend_for(tier: str) -> Backend:

@@ -9,7 +9,7 @@ import msgspec
 
 from fumehood.errors import PolicyError
 from fumehood.policy.base import decode
-from fumehood.policy.sections import Network, Sections
+from fumehood.policy.sections import Network, Sections, check_tier
 from fumehood.policy.services import Service
 
 FILE_NAME = "fumehood.toml"
@@ -58,6 +58,9 @@ class Policy:
 
     def _fill(self, document: dict[str, Any], source: str, base: str, text: str = "") -> Self:
         self.sections: Sections = convert(document, Sections, source, text)
+        if "min_isolation" in document and "isolation" not in document:
+            return self._fill(document | {"isolation": self.sections.min_isolation}, source, base, text)
+        check_tier(self.sections.isolation, self.sections.min_isolation)
         self.isolation = self.sections.isolation
         self.env = self.sections.env
         self.workspace = self.sections.workspace

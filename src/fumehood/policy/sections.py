@@ -2,10 +2,11 @@
 
 import re
 from ipaddress import ip_address
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 import msgspec
 
+from fumehood.errors import PolicyError
 from fumehood.policy import addresses, hosts
 from fumehood.policy.base import STORED_NAME, STORED_NAME_RULE, Count, Misfit, Port, Section, Text, Tokens
 from fumehood.policy.browsing import BrowserRules
@@ -206,8 +207,20 @@ def _check_variables(variables: dict[str, str]) -> None:
             raise Misfit("env", str(error)) from None
 
 
+Tier = Literal["process", "gvisor", "vm"]
+TIERS: tuple[Tier, ...] = get_args(Tier)  # the weakest first
+
+
+def check_tier(tier: Tier, least: Tier) -> None:
+    if TIERS.index(tier) < TIERS.index(least):
+        raise PolicyError(
+            f'isolation "{tier}" is below the policy\'s min_isolation; use "{least}" or a stronger tier'
+        )
+
+
 class Sections(Section, frozen=True):
-    isolation: Literal["process", "gvisor", "vm"] = "process"
+    isolation: Tier = "process"  # if it is not given, min_isolation
+    min_isolation: Tier = "process"
     env: dict[str, str] = {}
     workspace: Workspace = Workspace()
     limits: Limits = Limits()

@@ -5,7 +5,7 @@ import atexit
 import contextlib
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 from fumehood.errors import FumehoodError, SandboxError, UsageError
@@ -38,6 +38,14 @@ if TYPE_CHECKING:
 
 Command = str | Sequence[StrPath]
 _open: set[AsyncSandbox] = set()
+_NOT_FOR_A_FORK = ("publish", "resume", "template", "named_workspace", "files_only")
+
+
+async def _whole[T](work: Coroutine[Any, Any, T]) -> T:
+    """Half of it would leave the sandbox neither running nor paused, so it goes on if the caller gives up."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return await asyncio.shield(task)
 
 
 class AsyncSandbox(Bound):
@@ -243,7 +251,7 @@ class AsyncSandbox(Bound):
             not code.isascii() and any("\ud800" <= each <= "\udfff" for each in code)
         ):
             raise UsageError("the code must be valid text")
-        self._interpreter = self._interpreter or Interpreter(self._session)
+        self._interpreter = Interpreter.named(self._session, "")
         return await self._interpreter.run(code, self._limits(timeout, None))
 
     @on_loop
@@ -297,10 +305,47 @@ class AsyncSandbox(Bound):
         return snapshots.find(self._session.run.store.home, snapshot, self._session.tenant)
 
     @on_loop
-    async def snapshot(self, folder: StrPath | None = None) -> Snapshot:
-        """Store the files as they are now: all of them, or one folder's. Processes pause meanwhile."""
+    async def snapshot(self, folder: StrPath | None = None, *, memory: bool = False) -> Snapshot:
+        """Store the files as they are now: all of them, or one folder's. Processes pause meanwhile.
+
+        With `memory`, a sandbox that starts from it goes on with the processes and the interpreter's variables.
+        """
         self._session.check()
-        return (await self._session.snapshots.take(None if folder is None else os.fspath(folder))).public
+        taking = self._session.snapshots.take(None if folder is None else os.fspath(folder), memory=memory)
+        return (await (_whole(taking) if memory else taking)).public
+
+    @property
+    def is_paused(self) -> bool:
+        return self.is_open and self._session.is_paused
+
+    @on_loop
+    async def pause(self) -> None:
+        """Move the memory to disk, and hold the clocks. The browser ends. Safe to repeat."""
+        self._session.check_open()
+        await _whole(self._session.memory.pause())
+
+    @on_loop
+    async def resume(self) -> None:
+        """Go on from `pause`, with every command and handle as it was. Safe to repeat."""
+        self._session.check_open()
+        await _whole(self._session.memory.resume())
+
+    @on_loop
+    async def fork(self, **flags: Unpack[Options]) -> AsyncSandbox:
+        """A new sandbox that goes on from this one's files and memory, with its options and these `flags`."""
+        policy, backend, given = self._given
+        snapshot = await self.snapshot(memory=True)
+        kept = cast(Options, {name: value for name, value in given.items() if name not in _NOT_FOR_A_FORK})
+        try:
+            whose: Options = {"snapshot": snapshot, "tenant": self._session.tenant}
+            box = AsyncSandbox(policy, backend=backend, **(kept | flags | whose))
+            box._session.home_loop = self._session.home_loop
+            box._session.at_release.append(functools.partial(snapshots.remove_if_free, snapshot))
+            await box._start_once()
+        except BaseException:
+            await offload(snapshots.remove_if_free, snapshot)
+            raise
+        return box
 
     @on_loop
     async def rollback(self, snapshot: Snapshot | str) -> None:
@@ -317,7 +362,7 @@ class AsyncSandbox(Bound):
     @on_loop
     async def changes(self) -> Changes:
         """What has changed in the project: so far, or in the end once the sandbox has closed."""
-        self._session.check_started()
+        (self._session.check if self.is_paused else self._session.check_started)()
         return await changes.changes_of(self._session)
 
     @on_loop

@@ -177,6 +177,9 @@ class Sandbox(Facade[AsyncSandbox]):
     wait_for_port = blocking(AsyncSandbox.wait_for_port)
     publish = blocking(AsyncSandbox.publish)
     snapshot = blocking(AsyncSandbox.snapshot)
+    pause = blocking(AsyncSandbox.pause)
+    resume = blocking(AsyncSandbox.resume)
+    _fork = blocking(AsyncSandbox.fork)
     rollback = blocking(AsyncSandbox.rollback)
     mount = blocking(AsyncSandbox.mount)
     changes = blocking(AsyncSandbox.changes)
@@ -184,6 +187,14 @@ class Sandbox(Facade[AsyncSandbox]):
     discard = blocking(AsyncSandbox.discard)
     refusals = blocking(AsyncSandbox.refusals)
     _recover = blocking(AsyncSandbox.recover)
+
+    @property
+    def is_paused(self) -> bool:
+        return self._core.is_paused
+
+    def fork(self, **flags: Unpack[Options]) -> Sandbox:
+        """A new sandbox that goes on from this one's files and memory, with its options and these `flags`."""
+        return Sandbox._over(self._fork(**flags))
 
     def recover(self, **flags: Unpack[Options]) -> Recovery[Sandbox]:
         """After a breach: stop, keep the evidence, revoke, discard, and start a replacement with these `flags`."""

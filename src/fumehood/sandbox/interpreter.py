@@ -33,9 +33,27 @@ OnOutput = Callable[[str, str], object]  # is given "stdout" or "stderr", and wh
 class Interpreter:
     def __init__(self, session: Session, cwd: str = "") -> None:
         self._session = session
-        self._cwd = cwd
+        self.cwd = cwd
         self._process: AsyncProcess | None = None
-        self._turn = asyncio.Lock()
+        self.turn = asyncio.Lock()
+        self._is_forked = False
+
+    @classmethod
+    def named(cls, session: Session, name: str, cwd: str = "") -> Interpreter:
+        """The sandbox's one of that name, which a memory snapshot keeps."""
+        return session.interpreters.setdefault(name, cls(session, cwd))
+
+    @property
+    def command(self) -> int:
+        """Its id inside, or 0 while it does not run."""
+        process = self._process
+        return process._spawned.id if process and process._spawned and process._code is None else 0
+
+    def adopt(self, command: int) -> None:
+        self._process = self._session.adopt(
+            command, _lasting(self._session.policy.limits.command), frames.SIDE
+        )
+        self._is_forked = True
 
     async def run(
         self,
@@ -46,9 +64,9 @@ class Interpreter:
     ) -> PythonResult:
         """`env` holds for this cell alone."""
         env = self._session.boundary.checked(env) if env else {}
-        await self._turn.acquire()
+        await self.turn.acquire()
         cell = asyncio.create_task(self._cell(code, limits, env, on_output))
-        cell.add_done_callback(lambda _: self._turn.release())
+        cell.add_done_callback(lambda _: self.turn.release())
         timeout = None if limits.timeout == float("inf") else limits.timeout
         finished = False
         try:
@@ -63,7 +81,7 @@ class Interpreter:
         return msgspec.structs.replace(await cell, timed_out=not finished)
 
     async def interrupt(self) -> None:
-        if self._process and self._turn.locked():
+        if self._process and self.turn.locked():
             await self._process.signal(signal.SIGINT)
 
     async def end(self) -> None:
@@ -82,10 +100,8 @@ class Interpreter:
         if self._process is None or self._process._outcome is not None:
             kernel = f"{OWN_FILES}/fumehood/guest/kernel.py"
             argv = ["/bin/sh", "-c", _START, kernel, *self._session.machine.python]
-            # Time and output are limited for each cell, not for the interpreter's life.
-            lasting = msgspec.structs.replace(limits, timeout=None, output=None)
             self._process = await self._session.spawn(
-                argv, lasting, flags=frames.SIDE, cwd=self._cwd, keep_output=False
+                argv, _lasting(limits), flags=frames.SIDE, cwd=self.cwd, keep_output=False
             )
         return self._process
 
@@ -96,8 +112,10 @@ class Interpreter:
         process, marker = await self._started(limits), f"{os.urandom(16).hex()}\n"
         session.recorder.commit("python.start", code=session.masker.text(code)[:_LONGEST_RECORDED])
         output = functools.partial(_output, process, marker.encode(), limits.output or MOST_KEPT)
+        request = {"code": code, "marker": marker, "env": env, "forked": self._is_forked}
+        self._is_forked = False
         reply, stdout, stderr = await asyncio.gather(
-            _exchange(process, msgspec.json.encode({"code": code, "marker": marker, "env": env}) + b"\n"),
+            _exchange(process, msgspec.json.encode(request) + b"\n"),
             output(process.stdout, functools.partial(on_output, "stdout")),
             output(process.stderr, functools.partial(on_output, "stderr")),
         )
@@ -109,6 +127,11 @@ class Interpreter:
             )
         session.recorder.note("python.end", error=result.error and result.error.name[:200])
         return msgspec.structs.replace(result, stdout=stdout, stderr=stderr)
+
+
+def _lasting(limits: CommandLimits) -> CommandLimits:
+    """Time and output are limited for each cell, not for the interpreter's life."""
+    return msgspec.structs.replace(limits, timeout=None, output=None)
 
 
 async def _exchange(process: AsyncProcess, request: bytes) -> PythonResult | None:

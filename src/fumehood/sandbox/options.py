@@ -11,7 +11,7 @@ from fumehood.gateway.job import Job
 from fumehood.gateway.tools import Function, Tools
 from fumehood.policy import hosts
 from fumehood.policy.model import Policy
-from fumehood.policy.sections import check_variable
+from fumehood.policy.sections import check_tier, check_variable
 from fumehood.record.tenants import check_name
 from fumehood.saved.snapshots import Snapshot
 from fumehood.saved.start import Origin
@@ -40,6 +40,7 @@ class Options(TypedDict, total=False):
     profile: str | None  # a saved login
     tenant: str | None
     snapshot: Snapshot | str | None
+    files_only: bool  # leave out the snapshot's memory
     template: str | None
     services: bool  # False: the template's services are not started
     named_workspace: str | None
@@ -118,6 +119,7 @@ class Settings(NamedTuple):
     origin: Origin
     progress: Callable[[str], object]
     services: bool
+    files_only: bool = False
 
 
 def _listed(value: Any) -> list[Any]:
@@ -179,6 +181,8 @@ def settings(policy: Policy | None, options: Options) -> Settings:
     narrow, secrets = tuple(_listed(options.get("narrow", ()))), options.get("secrets", {})
     if not all(isinstance(each, Policy) for each in narrow) or not isinstance(secrets, Mapping):
         raise UsageError("narrow takes a Policy or a list of them, and secrets a dict of values by name")
+    for each in narrow:
+        check_tier(whole.isolation, each.sections.min_isolation)
     tools = Tools(options.get("tools", ()), whole)
     return Settings(
         whole,
@@ -198,4 +202,5 @@ def settings(policy: Policy | None, options: Options) -> Settings:
         _origin(options),
         options.get("progress") or (lambda _: None),
         options.get("services", True),
+        bool(options.get("files_only")),
     )

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import math
 import os
 import time
@@ -154,11 +155,15 @@ class AsyncProcess(Bound):
         self, argv: Sequence[str], cwd: str, env: Mapping[str, str], size: tuple[int, int]
     ) -> None:
         try:
-            self._spawned = spawned = await self._guest.spawn(
+            spawned = await self._guest.spawn(
                 argv, self._exited, flags=self._flags, cwd=cwd, env=env, size=size
             )
         except OSError as error:
             return await self._not_started(argv[0], cwd, error)
+        return self._take_on(spawned)
+
+    def _take_on(self, spawned: Spawned) -> None:
+        self._spawned = spawned
         for channel, output in ((spawned.stdio, self.stdout), (spawned.stderr, self.stderr)):
             if channel:
                 self._outputs.append((channel, output))
@@ -166,7 +171,7 @@ class AsyncProcess(Bound):
         if (timeout := self._limits.timeout) and not math.isinf(timeout):
             limit = LimitError(f"the command passed its time limit of {timeout}", "timeout")
             self._timer = Timer(self._overseer.clock, timeout, lambda: self._stop(limit))
-        return self._pull()
+        self._pull()
 
     async def _not_started(self, program: str, cwd: str, error: OSError) -> None:
         """Reported as a shell would report it."""
@@ -247,8 +252,14 @@ class AsyncProcess(Bound):
             self._limit = self._limit or limit
             if self._timer:
                 self._timer.cancel()
-            stuck = SandboxError("a command could not be ended, so the whole sandbox was")
-            self._timer = self._loop.call_later(_KILL_SECONDS, self._overseer.abort, stuck)
+            self._await_end(was_paused=True)
+
+    def _await_end(self, *, was_paused: bool) -> None:
+        if was_paused or self._guest.is_detached:
+            again = functools.partial(self._await_end, was_paused=self._guest.is_detached)
+            self._timer = self._loop.call_later(_KILL_SECONDS, again)
+        else:
+            self._overseer.abort(SandboxError("a command could not be ended, so the whole sandbox was"))
 
     @on_loop
     async def wait(self, timeout: float | None = None) -> Result:

@@ -4,8 +4,10 @@ import asyncio
 import functools
 import math
 import os
+import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fumehood.errors import (
@@ -43,6 +45,8 @@ from fumehood.workspace.copy import Workspace
 
 if TYPE_CHECKING:
     from fumehood.browser.helm import Helm
+    from fumehood.sandbox.interpreter import Interpreter
+    from fumehood.sandbox.memory import Memory
     from fumehood.sandbox.snapshots import Snapshots
 
 DEFAULT_LIFE = Duration(12 * 3600)  # a night's unattended work
@@ -60,6 +64,7 @@ class Session:
     guest: Guest
     recorder: Recorder
     watchdog: Watchdog
+    egress: Egress  # the code compartment's
 
     def __init__(self, settings: Settings, folder: str | None, backend: Backend | None) -> None:
         self.policy = settings.policy
@@ -73,6 +78,11 @@ class Session:
         self.revoked: dict[str, str | None] = {}
         self.home_loop: asyncio.AbstractEventLoop | None = None  # where the owner's coroutines run
         self.is_warm = False  # it waits in a pool, with its clock held
+        self.is_paused = False
+        self.may_spawn = asyncio.Event()  # not while memory and files are taken together
+        self.may_spawn.set()
+        self.interpreters: dict[str, Interpreter] = {}
+        self.at_release: list[Callable[[], None]] = []  # blocking work for once it holds no snapshot
         self.is_mirrored = False  # a client's project lies in the workspace
         self.run: LiveRun | None = None
         self.helm: Helm | None = None  # once it has a browser
@@ -81,6 +91,7 @@ class Session:
         self._folder = folder
         self._backend = backend or backend_for(self.policy.isolation)
         self._log: Log | None = None
+        self._memory: Path | None = None  # the snapshot whose processes it goes on with
         self._commands = 0
         self._started = False
         self._life: Timer | None = None
@@ -118,7 +129,9 @@ class Session:
             self._started = True
             if self.start.folder_snapshot:
                 await self.snapshots.mount(self.start.folder_snapshot, None)
-            if self._settings.services:
+            if self._memory:  # its services are among the processes that go on
+                await self.guest.signal_all(signal.SIGCONT)
+            elif self._settings.services:
                 await self.start_services()
         except OSError as error:
             place = f" at {error.filename}" if error.filename else ""
@@ -134,6 +147,13 @@ class Session:
         store, settings = open_store(), self._settings
         self.start = start = Start(store, self.policy, settings.origin, self._folder)
         self.tenant = start.tenant
+        if start.is_whole and start.source and start.source.about.tier and not settings.files_only:
+            if (tier := start.source.about.tier) != self.policy.isolation:
+                raise UsageError(
+                    f'the snapshot holds memory of the {tier} tier; use isolation "{tier}", '
+                    "or start from its files alone, with files_only=True"
+                )
+            self._memory = start.source.folder
         self.boundary = Boundary(self.policy, settings.owner, store.home, start.project)
         self.run = run = LiveRun.begin(store)
         self.workspace = Workspace(
@@ -153,8 +173,9 @@ class Session:
         volumes = start.plan(self.workspace, boundary.secrets, run.scratch, run.id)
         resources, certificate = resources_for(self.policy), boundary.authority.certificate
         path, as_root = self.workspace.path, settings.origin.as_root
+        memory = self._memory and self._memory / "memory"
         self.machine = self._backend.prepare(
-            BootSpec(store.home, run.scratch, certificate, resources, path, volumes, as_root)
+            BootSpec(store.home, run.scratch, certificate, resources, path, volumes, as_root, memory)
         )
         start.lay_out(self.machine.file_owner)
         binding.furnish(run.scratch / "disk/home", self.machine, self.workspace, boundary)
@@ -192,7 +213,8 @@ class Session:
         control.listen(self)
         if self.error:
             raise self.error
-        await self._connect(self.guest, self.workspace.path, environment)
+        names = await self.memory.take_over(self._memory) if self._memory else {}
+        self.egress = await self._connect(self.guest, self.workspace.path, environment, names)
         self.watchdog.is_drowsy = self.is_warm
         self.clock.hold(self.is_warm)
         self.guest.background(self.watchdog.run())
@@ -233,20 +255,29 @@ class Session:
 
         return Snapshots(self)
 
+    @functools.cached_property
+    def memory(self) -> Memory:
+        from fumehood.sandbox.memory import Memory
+
+        return Memory(self)
+
     async def start_services(self) -> None:
         for name, service in self.start.launch.services.items():
             from fumehood.sandbox import services
 
             await services.start(self, name, service)
 
-    async def _connect(self, guest: Guest, folder: str, environment: Mapping[str, str]) -> None:
-        limits = self.policy.limits
+    async def _connect(
+        self, guest: Guest, folder: str, environment: Mapping[str, str], names: Mapping[str, str] = {}
+    ) -> Egress:
+        limits, egress = self.policy.limits, Egress(guest, self.boundary.gateway)
         try:
             async with asyncio.timeout(_BOOT_SECONDS):
                 bound = guest.bind(folder, environment, limits.processes + _PROCESS_SLACK, limits.disk)
-                await asyncio.gather(bound, Egress(guest, self.boundary.gateway).open())
+                await asyncio.gather(bound, egress.open(names))
         except TimeoutError:
             raise HostError("the sandbox did not start in time; run `fumehood doctor`") from None
+        return egress
 
     async def start_browser(self, guest: Guest) -> None:
         await guest.start()
@@ -260,6 +291,11 @@ class Session:
             self.guests.remove(guest)
 
     def check(self) -> None:
+        self.check_open()
+        if self.is_paused:
+            raise SandboxError("the sandbox is paused; call resume() first")
+
+    def check_open(self) -> None:
         if self.error:
             raise self.error.with_traceback(None)
         self.check_started()
@@ -281,6 +317,7 @@ class Session:
         size: tuple[int, int] = (24, 80),
         keep_output: bool = True,
     ) -> AsyncProcess:
+        await self.may_spawn.wait()
         self.check()
         env = self.boundary.checked(env) if env else env
         process = AsyncProcess(self.guest, self, limits, flags=flags, keep_output=keep_output)
@@ -293,6 +330,17 @@ class Session:
         except BaseException:
             self.watchdog.running.discard(process)
             raise
+        return process
+
+    def adopt(self, command: int, limits: CommandLimits, flags: int) -> AsyncProcess:
+        """One that was running when the memory was stored."""
+        process = AsyncProcess(self.guest, self, limits, flags=flags, keep_output=False)
+        self._commands = process.number = self._commands + 1
+        self.recorder.commit(
+            "command.start", command=process.number, argv=["(restored interpreter)"], cwd="", env=[]
+        )
+        self.watchdog.add(process)
+        process._take_on(self.guest.adopt(command, process._exited, flags))
         return process
 
     def count_output(self, size: int) -> None:
@@ -388,3 +436,5 @@ class Session:
                 ) from None
             finally:
                 self.start.release(self.job.private)
+                for work in self.at_release:
+                    await offload(work)

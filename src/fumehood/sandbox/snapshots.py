@@ -69,7 +69,7 @@ class Snapshots:
         assert session.run
         self._session = session
         self._run = session.run
-        self._turn = asyncio.Lock()
+        self.turn = asyncio.Lock()
         start = session.start
         self._places: dict[Part, str] = PLACES | {"workspace": session.workspace.path}
         if not (start.source and start.source.has("root")):
@@ -144,7 +144,12 @@ class Snapshots:
             helper.stderr.close()
 
     async def take(
-        self, folder: str | None, target: Path | None = None, *, without: Part | None = None
+        self,
+        folder: str | None,
+        target: Path | None = None,
+        *,
+        without: Part | None = None,
+        memory: bool = False,
     ) -> Stored:
         """Into `target`, if it is not to be listed with the others."""
         session, name = self._session, os.urandom(6).hex()
@@ -152,6 +157,8 @@ class Snapshots:
             raise UsageError(
                 'in direct mode the workspace is the project itself; name a folder, or use mode = "copy"'
             )
+        if memory and folder is not None:
+            raise UsageError("memory goes with the whole filesystem; leave the folder out")
         places: dict[Part, str] = {part: place for part, place in self._places.items() if part != without}
         if folder is not None:
             places = {"folder": self._place(folder)}
@@ -164,16 +171,25 @@ class Snapshots:
                 listings[part], layers[part] = self._capture(transfer, part, place, partial)
             return self._about(target.name, places.get("folder"), layers), listings
 
+        async def with_memory() -> tuple[About, dict[Part, Listing]]:
+            async with session.memory.frozen():
+                about, listings = await self._carried("stay", work)
+                size = await session.memory.save(partial)
+            # Private data may have reached a socket's buffer since the files were taken.
+            private = sorted(private_sources(session.policy, session.job.state))
+            return replace(about, tier=session.policy.isolation, size=size, private=private), listings
+
         def store(about: About, listings: dict[Part, Listing]) -> Stored:
             planted = sightings_of(self._run.store, session.recorder.log.run)
             snapshots.describe(partial, replace(about, planted=planted), listings)
             target.parent.mkdir(parents=True, exist_ok=True)
             return Stored(partial.rename(target))
 
-        async with self._turn:
+        async with self.turn:
+            session.check()
             since_ns = time.time_ns()
             try:
-                about, listings = await self._carried("pause", work)
+                about, listings = await (with_memory() if memory else self._carried("pause", work))
                 session.recorder.flush()
                 stored = await offload(store, about, listings)
             except OSError as error:
@@ -248,7 +264,7 @@ class Snapshots:
                 f"the snapshot {stored.about.id} was not taken of the workspace {named.name}, whose own files a "
                 "rollback would remove; take a snapshot here, and roll back to that"
             )
-        async with self._turn:
+        async with self.turn:
             with stored.hold():
                 session.take_in(stored.about.private)
                 session.recorder.commit(
@@ -269,7 +285,7 @@ class Snapshots:
         # Changes to a project are read from its copy, and a named workspace is kept; a mount would hide from both.
         is_throwaway = not (session.workspace.project or session.workspace.persistent or session.is_mirrored)
         is_big = about.files > SMALL_FILES or about.size > SMALL_BYTES
-        async with self._turn:
+        async with self.turn:
             session.start.held.enter_context(stored.hold())
             session.take_in(about.private)
             session.recorder.commit("mount", snapshot=about.id, path=place, **as_fields(about.planted))

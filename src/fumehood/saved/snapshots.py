@@ -1,5 +1,6 @@
 """Stored snapshots. Each is a folder that appears whole, and never changes."""
 
+import contextlib
 import os
 import stat
 from collections import Counter
@@ -35,6 +36,7 @@ class Snapshot(msgspec.Struct, frozen=True):
     files: int
     folder: str | None  # of a snapshot of one folder: from the workspace, or absolute
     project: str | None
+    tier: str | None = None  # whose memory it holds as well
 
     def remove(self) -> None:
         remove(folder_of(state_home(), self.id, self.tenant))
@@ -65,6 +67,7 @@ class About(msgspec.Struct, frozen=True, kw_only=True):
     planted: list[Sighting] = []
     locked: Locked = Locked()
     launch: Launch = Launch()
+    tier: str | None = None
 
 
 class _Versioned(msgspec.Struct):
@@ -91,7 +94,9 @@ class Stored:
     @property
     def public(self) -> Snapshot:
         it = self.about
-        return Snapshot(it.id, it.run, it.tenant, it.created, it.size, it.files, self.place, self.project)
+        return Snapshot(
+            it.id, it.run, it.tenant, it.created, it.size, it.files, self.place, self.project, it.tier
+        )
 
     def has(self, part: Part) -> bool:
         return part in self.about.layers
@@ -129,6 +134,12 @@ def remove(folder: Path) -> None:
         discard_folder(folder)
 
 
+def remove_if_free(snapshot: Snapshot) -> None:
+    """One that was taken only to start forks goes with the last of them."""
+    with contextlib.suppress(UsageError, FileNotFoundError):
+        snapshot.remove()
+
+
 def describe(folder: Path, about: About, listings: dict[Part, Listing]) -> Stored:
     """The last step of making one, after its trees."""
     for part, listing in listings.items():
@@ -138,7 +149,7 @@ def describe(folder: Path, about: About, listings: dict[Part, Listing]) -> Store
     ]
     whole = msgspec.structs.replace(
         about,
-        size=sum(item.size for item in items),
+        size=about.size + sum(item.size for item in items),
         files=len(items),
         layers={part: about.layers.get(part, []) for part in listings},
     )

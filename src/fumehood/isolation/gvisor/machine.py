@@ -13,6 +13,7 @@ from pathlib import Path
 from fumehood.errors import SandboxError, UsageError
 from fumehood.gateway.streams import Stream
 from fumehood.isolation.backend import Backend, BootSpec, Machine, Resources, Usage, Volume
+from fumehood.isolation.guest import Guest
 from fumehood.isolation.gvisor import bundle, program
 from fumehood.isolation.process import meter
 from fumehood.isolation.process.keeper import INSIDE_ID
@@ -20,6 +21,7 @@ from fumehood.isolation.process.machine import ProcessMachine
 from fumehood.isolation.process.plan import Plan, guest_command
 from fumehood.policy.actions import Compartment
 from fumehood.record.home import remove_tree
+from fumehood.text import one_line
 from fumehood.threads import offload
 
 _OWN_MEMORY, _OWN_THREADS = 384 << 20, 512  # runsc's, for two compartments
@@ -39,7 +41,7 @@ class GvisorMachine(ProcessMachine):
         if spec.memory and (build := (spec.memory / _BUILD).read_text()) != self._program.version:
             raise UsageError(
                 f"this memory was stored by runsc {build}, and only that build can restore it; "
-                "start from the snapshot's files alone, with memory=False"
+                "start from the snapshot's files alone, with files_only=True"
             )
         super().__init__(spec, streams_only=False)
         self._streams: dict[Compartment, socket.socket] = {}
@@ -123,6 +125,19 @@ class GvisorMachine(ProcessMachine):
 
     async def attach(self, layer: Volume) -> bool:
         return False
+
+    async def check_storable(self, guest: Guest) -> None:
+        search = await guest.spawn(guest_command(self.python, "deleted"), lambda _: None, cwd="/")
+        found = one_line((await search.stdio.read()).decode(errors="replace"), 300)
+        for channel in filter(None, search[1:]):
+            channel.close()
+        if found:
+            raise SandboxError(f"gVisor cannot store memory while {found}; have it close the file, or end it")
+
+    async def why_ended(self, compartment: Compartment, *, answered: bool) -> str:
+        if struck := [name for name, count in self.hits().items() if count]:
+            return f"gVisor as a whole was ended by the {struck[0]} limit; to raise it, set {struck[0]} under [limits]"
+        return await super().why_ended(compartment, answered=answered)
 
     async def pause(self) -> None:
         await offload(remove_tree, self._state("code") / "memory")

@@ -36,7 +36,10 @@ from fumehood.saved.snapshots import Snapshot
 
 # By place below a sandbox's address. A method that takes a path or a port of the host must never be listed.
 _TABLE: dict[str, tuple[type, str]] = {
-    "": (AsyncSandbox, "exec spawn python interrupt search inspect wait_for_port snapshot rollback mount"),
+    "": (
+        AsyncSandbox,
+        "exec spawn python interrupt search inspect wait_for_port snapshot rollback mount pause resume",
+    ),
     "/files": (AsyncFiles, "list stat exists mkdir remove"),
     "/skills": (AsyncSkills, "list problems load save remove"),
     "/processes/{handle}": (AsyncProcess, "wait kill signal write close_stdin resize"),

@@ -16,7 +16,11 @@ _LEASE_SECONDS = 20  # how long a sandbox outlives a client that has died
 
 def _document(policy: Policy | None, settings: Settings) -> dict[str, Any]:
     """Without what only the client needs, to choose the project's files and to review their changes."""
-    document = {name: value for name, value in settings.policy._document.items() if name != "review"}
+    document = {
+        name: value
+        for name, value in settings.policy._document.items()
+        if name not in ("review", "min_isolation")
+    }
     workspace = document.pop("workspace", {})
     document["workspace"] = {
         key: value for key, value in workspace.items() if key not in ("show", "env_files")

@@ -39,7 +39,7 @@ _START_SECONDS = 3
 _RETRY_SECONDS = (0, 1, 2, 4, 8)  # together, less than the sandbox outlives its client
 
 
-class RemoteSnapshot(Snapshot, frozen=True):
+class RemoteSnapshot(Snapshot, frozen=True, kw_only=True):
     remover: Callable[[], None]
 
     def remove(self) -> None:
@@ -67,6 +67,7 @@ class RemoteSandbox(Proxy, AsyncSandbox):
         self._ask = line.connection.ask
         self._keeping = Keeping(line, None if workspace is None else os.fspath(workspace))
         self._starting = None
+        self._is_paused = False
         self._creating: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
         self.policy, self.job, self.published = line.policy, line.job, {}
@@ -217,10 +218,24 @@ class RemoteSandbox(Proxy, AsyncSandbox):
         return cast(Result, await self._call("exec", command, **given))
 
     @on_loop
-    async def snapshot(self, folder: StrPath | None = None) -> Snapshot:
-        taken, connection = await self._call("snapshot", folder), self._line.connection
+    async def snapshot(self, folder: StrPath | None = None, *, memory: bool = False) -> Snapshot:
+        taken, connection = await self._call("snapshot", folder, memory=memory), self._line.connection
         path = f"/snapshots/{quote(taken.id, '')}"
         return RemoteSnapshot(**msgspec.structs.asdict(taken), remover=lambda: connection.delete_now(path))
+
+    @property
+    def is_paused(self) -> bool:
+        return self.is_open and self._is_paused
+
+    @on_loop
+    async def pause(self) -> None:
+        await self._call("pause")
+        self._is_paused = True
+
+    @on_loop
+    async def resume(self) -> None:
+        await self._call("resume")
+        self._is_paused = False
 
     @on_loop
     async def changes(self) -> Changes:
