@@ -20,8 +20,16 @@ def test_the_record_has_the_policy_mounts_limits_commands_decisions_and_changes(
     with Sandbox(net.policy(allow=[net.a.place]), project, env={"TOKEN": "dummy-value"}) as box:
         box.exec(f"curl -s {net.a.url} {net.b.url}; echo two > app.txt")
     found = {event["type"]: event for event in events(box)}
-    assert list(found) == ["run.start", "command.start", "decision", "command.end", "changes", "run.end"]
-    assert [event["seq"] for event in events(box)] == list(range(1, 8))
+    assert list(found) == [
+        "run.start",
+        "command.start",
+        "decision",
+        "command.end",
+        "spent",
+        "changes",
+        "run.end",
+    ]
+    assert [event["seq"] for event in events(box)] == list(range(1, 9))
     start = found["run.start"]
     assert start["policy"]["network"]["allow"] == [net.a.place]
     assert {"target": "/usr", "source": "/usr", "kind": "shared", "writable": False} in start["mounts"]
