@@ -122,7 +122,7 @@ class Browser:
         try:
             created = await self.devtools.call("Target.createTarget", url="about:blank", **self.context)
             target = checked(created.get("targetId"), str)
-            async with asyncio.timeout(30):
+            async with asyncio.timeout(30 * self.devtools.slowness):
                 while target not in self.tabs and not self.devtools.error:
                     self._attached.clear()
                     await self._attached.wait()

@@ -47,7 +47,8 @@ def checked[T](value: object, kind: type[T]) -> T:
 
 
 class DevTools:
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, slowness: int = 1) -> None:
+        self.slowness = slowness  # of the machine that the browser runs on
         self.error: FumehoodError | None = None
         self.listeners: dict[str, Listener] = {}  # by session; each hears "ended" last
         self.overhear: Callable[[str, str, dict[str, Any]], None] | None = None  # every session, and first
@@ -119,12 +120,10 @@ class DevTools:
 
     async def call(self, method: str, session: str = "", /, **params: Any) -> dict[str, Any]:
         try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
+            async with asyncio.timeout(seconds := _ANSWER_SECONDS * self.slowness):
                 return await self.send(method, session, **params)
         except TimeoutError:
-            raise BrowserError(
-                f"the page did not answer within {_ANSWER_SECONDS} s; open a new one"
-            ) from None
+            raise BrowserError(f"the page did not answer within {seconds} s; open a new one") from None
 
 
 def _lenient(data: bytes) -> _Message:

@@ -210,6 +210,7 @@ class Tab:
         check_url(url)
         self.check()
         self._gateway_reply = None
+        timeout *= self.devtools.slowness
         going = self.devtools.send("Page.navigate", self.session, url=url)
         going.add_done_callback(lambda _: self.poke())
         if not await self.until(going.done, timeout):
@@ -237,7 +238,7 @@ class Tab:
 
     async def _loaded(self) -> None:
         main = self.frames.main
-        if not await self.until(lambda: not main.loading, _LOAD_SECONDS):
+        if not await self.until(lambda: not main.loading, _LOAD_SECONDS * self.devtools.slowness):
             self.tell("The page is still loading, and was stopped")
             await self.call("Page.stopLoading")
         await self.until(lambda: not any(frame.loading for frame in self.frames.all.values()), SETTLE_SECONDS)

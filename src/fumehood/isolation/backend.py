@@ -97,6 +97,7 @@ class Machine(ABC):
     stores_memory = False  # whether it has `pause`, `resume` and `save`
     # Its stream cannot end and be replaced, so `connect` gives the same one again, and a frame marks the end.
     has_one_stream = False
+    slowness = 1  # fumehood's own waits for the sandbox are this many times as long
     counts_processes = True  # if `usage` cannot, the supervisors are asked
 
     @abstractmethod
@@ -121,6 +122,10 @@ class Machine(ABC):
     async def attach(self, layer: Volume) -> bool:
         """Mount a layer on a folder of the running code compartment. False if this tier cannot."""
         return False
+
+    async def flush(self) -> None:
+        """Write out what stopped commands have changed in mapped files, where reads do not see that at once."""
+        return
 
     async def check_storable(self, guest: Guest) -> None:
         """Raises SandboxError if the compartment holds something that `pause` and `save` would fail on.

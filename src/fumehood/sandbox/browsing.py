@@ -136,7 +136,8 @@ class AsyncBrowser(Bound):
                 session.boundary.authority.server_key_hash,
                 around.recent_limit,
                 cookies_by_port=local,
-            )
+            ),
+            session.machine.slowness,
         )
         guest.background(devtools.run())
         guest.at_end(lambda: devtools.end(guest.error or BrowserError()))

@@ -137,6 +137,7 @@ class Memory:
             session.may_spawn.clear()
             try:
                 await self._signal_all(signal.SIGSTOP)
+                await session.machine.flush()
                 yield
             finally:
                 await self._signal_all(signal.SIGCONT)

@@ -13,6 +13,7 @@ _LONGEST_PAUSE = 0.1
 
 async def wait_for_port(session: Session, port: int, timeout: float) -> None:
     pause = 0.002
+    timeout *= session.machine.slowness
     try:
         async with asyncio.timeout(timeout):
             while True:

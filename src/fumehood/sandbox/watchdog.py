@@ -176,7 +176,7 @@ class Watchdog:
             with contextlib.suppress(
                 FumehoodError, TimeoutError
             ):  # a cgroup bounds one that lies or is silent
-                async with asyncio.timeout(_ANSWER_SECONDS):
+                async with asyncio.timeout(_ANSWER_SECONDS * self._machine.slowness):
                     total += sum(used.processes for used in (await guest.usage()).values())
         return total
 
@@ -190,7 +190,7 @@ class Watchdog:
     async def _end_largest(self, limit: LimitError, measure: str) -> None:
         """End the command most to blame, or what it left running."""
         try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
+            async with asyncio.timeout(_ANSWER_SECONDS * self._machine.slowness):
                 usage: dict[tuple[Guest, int], CommandUsage] = {}
                 for guest in list(self._guests):
                     with contextlib.suppress(FumehoodError):  # a browser that has ended
