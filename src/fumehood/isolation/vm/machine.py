@@ -27,6 +27,7 @@ from fumehood.text import one_line
 
 _HOST_THREADS = 128  # of QEMU and the file server
 _BOOT_SECONDS = 600
+_EMULATED_SLOWNESS = 10
 _LAST_WRITES_SECONDS = 3
 
 
@@ -44,6 +45,7 @@ class VmMachine(ProcessMachine):
         self._code = plan.code_for(spec.home)
         self.enforcement |= {"memory": "enforced", "processes": "enforced"}
         self.mechanism = f"a VM {'on KVM' if self._hardware.kvm else 'under emulation'} with cgroup v2"
+        self.slowness = 1 if self._hardware.kvm else _EMULATED_SLOWNESS
         self._line = Line()
         self._ports: list[socket.socket] = []  # QEMU's ends, which outlive a pause
         self._server = self._running = self._monitor = None
@@ -225,6 +227,9 @@ class VmMachine(ProcessMachine):
                 await self._monitor.run_on()
                 await self._wake()
                 raise
+
+    async def flush(self) -> None:
+        await self._line.request(steward.SYNC)
 
     async def pause(self) -> None:
         async with self._stopped(self._spec.scratch / "vm-memory"):
