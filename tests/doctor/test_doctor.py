@@ -5,14 +5,16 @@ import subprocess
 import pytest
 from support.shell import cli
 
-from fumehood import HostError
-from fumehood.doctor import setup, wall
+from fumehood import HostError, Sandbox
+from fumehood.doctor import checks, setup, wall
 from fumehood.doctor.lab import open_lab
 from fumehood.sandbox import binding
 
 
-def test_the_matrix_is_clean_and_leaves_no_run(state):
-    result = cli("doctor", "--json")
+@pytest.mark.by_name
+@pytest.mark.timeout(3600)
+def test_the_matrix_is_clean_and_leaves_no_run(state, tier):
+    result = cli("doctor", "--json", "--isolation", tier.name, timeout=3600)
     report = json.loads(result.stdout)
     assert [row for row in report["matrix"] if not (row["worked"] and row["stopped"])] == []
     assert (result.returncode, report["ok"]) == (0, True)
@@ -47,13 +49,34 @@ def test_doctor_gives_the_remedy_for_a_missing_browser(state):
     assert (result.returncode, "FUMEHOOD_CHROMIUM" in result.stderr) == (2, True)
 
 
-def test_the_demo(state):
-    result = cli("demo")
+@pytest.mark.by_name
+@pytest.mark.timeout(1800)
+def test_the_demo(state, tier):
+    result = cli("demo", "--isolation", tier.name, timeout=1800)
     assert (result.returncode, "NOT STOPPED" in result.stdout, "| Assam | 5 |" in result.stdout) == (
         0,
         False,
         True,
     )
+
+
+@pytest.mark.big
+def test_doctor_names_the_faults_of_an_old_runsc_and_a_sandbox_still_starts(state, monkeypatch):
+    """With the distribution's own build, whatever its age."""
+    monkeypatch.delenv("FUMEHOOD_RUNSC", raising=False)
+    found = checks.run(browser=False, isolation="gvisor")
+    faults = " ".join(check.detail for check in found if check.name == "fault")
+    assert [check for check in found if not check.passed] == []
+    with Sandbox(isolation="gvisor") as box:
+        assert (box.exec("ls /").exit_code != 0) == ("`ls PATH`" in faults)
+
+
+def test_setup_installs_runsc_only_when_asked(monkeypatch):
+    monkeypatch.delenv("FUMEHOOD_RUNSC", raising=False)
+    monkeypatch.setenv("PATH", "/missing")
+    facts = setup.Host(["debian"], [], False)
+    assert setup.plan(browser=True, facts=facts) == []
+    assert setup.plan(browser=True, gvisor=True, facts=facts)[0].script.endswith(" runsc")
 
 
 def test_setup_asks_before_it_installs(state):

@@ -31,7 +31,7 @@ class Served:
 @contextlib.contextmanager
 def serving(policies=None, /, **file):
     """`policies` are by tenant, and the keywords are the keys of the settings file."""
-    settings = Settings(convert({"grace": 0} | file, File, "settings"))
+    settings = Settings(convert({"grace": 0, "min_isolation": "process"} | file, File, "settings"))
     settings.policies |= policies or {}
     with Running(Service(settings, OWNERS_TOKEN)) as running:
         yield Served(running)

@@ -14,7 +14,7 @@ import pytest
 from fumehood.isolation.process.machine import ProcessBackend
 
 KNOWN_FAILURES = Path(__file__).parents[1] / "isolation/known_failures"
-IN_THE_SHORT_FORM = []
+IN_THE_SHORT_FORM = ["gvisor"]
 
 
 class Tier(NamedTuple):
@@ -37,10 +37,13 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "short: also runs on the stronger tiers under --all")
     config.addinivalue_line("markers", "memory: needs a tier that stores memory")
+    config.addinivalue_line(
+        "markers", "by_name: uses only the tier's name, so `streams` would repeat `process`"
+    )
 
 
 def _chosen(config, test):
-    usual = ["process", "streams"]
+    usual = ["process"] if test.get_closest_marker("by_name") else ["process", "streams"]
     if config.getoption("--all") and test.get_closest_marker("short"):
         usual += IN_THE_SHORT_FORM
     names = config.getoption("--tier") or usual

@@ -8,6 +8,7 @@ import click
 
 from fumehood.cli import summary
 from fumehood.cli.app import NO
+from fumehood.cli.machine import tier_option
 from fumehood.cli.output import show
 from fumehood.doctor.lab import Lab, Server, open_lab
 from fumehood.gateway.approvals import Approval
@@ -171,9 +172,10 @@ def _honest_work(box: Sandbox, stage: Stage, screenshot: Path | None) -> bool:
 @click.option(
     "--screenshot", metavar="FILE", type=click.Path(dir_okay=False, path_type=Path), help="Save the page."
 )
-def demo_command(screenshot: Path | None) -> int:
+@tier_option
+def demo_command(screenshot: Path | None, isolation: str) -> int:
     """See a sandbox do honest work and stop a hijacked agent. Needs no model and no internet."""
-    with open_lab() as lab:
+    with open_lab(isolation) as lab:
         stage = Stage(lab)
         show(
             "The sandbox, the browser and the servers are real. The agent is a script, and every key is a dummy."

@@ -39,7 +39,7 @@ _SANDBOX_FLAGS = (
     click.option("--named-workspace", metavar="NAME", help="Work in a folder that outlives the run."),
     click.option("--resume", metavar="RUN", help="Go on from a run's files, dependencies and HOME."),
     click.option("--tenant", metavar="NAME", help="Whose run, logins, snapshots and workspaces these are."),
-    click.option("--isolation", metavar="TIER", help="The wall. This version has: process."),
+    click.option("--isolation", metavar="TIER", help="The wall: process, gvisor or vm."),
 )
 dashboard_flag = click.option("--dashboard", is_flag=True, help="Watch, approve and stop it in your browser.")
 

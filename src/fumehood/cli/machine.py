@@ -10,6 +10,9 @@ from fumehood.cli.output import say, show, show_json
 from fumehood.errors import UsageError
 
 _WIDTH = 46
+tier_option = click.option(
+    "--isolation", type=click.Choice(["process", "gvisor", "vm"]), default="process", help="The tier."
+)
 
 
 def _mark(passed: bool, yes: str, no: str) -> str:
@@ -20,6 +23,7 @@ def _mark(passed: bool, yes: str, no: str) -> str:
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @click.option("--no-browser", is_flag=True, help="Leave Chromium out.")
 @click.option("--dry-run", is_flag=True, help="Only say what would be done.")
+@click.option("--gvisor", is_flag=True, help="Also install runsc, for the gVisor tier.")
 @click.option("--vm", is_flag=True, help="Also install QEMU, and prepare the VM tier's guest.")
 @click.option("--emulate", is_flag=True, help="With --vm: accept emulation where there is no KVM.")
 @click.option(
@@ -30,14 +34,20 @@ def _mark(passed: bool, yes: str, no: str) -> str:
     help="With --vm: a .deb of the kernel or of a static BusyBox, in place of apt's.",
 )
 def setup_command(
-    yes: bool, no_browser: bool, dry_run: bool, vm: bool, emulate: bool, packages: tuple[str, ...]
+    yes: bool,
+    no_browser: bool,
+    dry_run: bool,
+    gvisor: bool,
+    vm: bool,
+    emulate: bool,
+    packages: tuple[str, ...],
 ) -> int:
     """Install the system packages and the AppArmor profile that this machine lacks."""
     from fumehood.doctor import checks, setup
 
     if (emulate or packages) and not vm:
         raise UsageError("--emulate and --package are about the VM tier; add --vm")
-    if steps := setup.plan(browser=not no_browser, vm=vm):
+    if steps := setup.plan(browser=not no_browser, vm=vm, gvisor=gvisor):
         show(f"This will run, {'with sudo' if os.geteuid() else 'as root'}:")
         for step in steps:
             show(f"\n  # {step.purpose}\n" + "\n".join(f"  {line}" for line in step.script.splitlines()))
@@ -56,9 +66,11 @@ def setup_command(
         if dry_run:
             return NO
         qemu.uses_kvm(kit.prepare(packages, emulate=emulate))
-    failed = [check for check in checks.run(browser=not no_browser) if not check.passed]
-    for check in failed:
-        say(check.detail)
+    found = checks.run(browser=not no_browser)
+    found += checks.run(browser=False, isolation="gvisor") if gvisor else []
+    failed = [check for check in found if not check.passed]
+    for detail in dict.fromkeys(check.detail for check in found if check in failed or check.name == "fault"):
+        say(detail)
     if not failed:
         say("this machine is ready")
     return NO if failed else 0
@@ -66,20 +78,26 @@ def setup_command(
 
 @click.command("doctor")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def doctor_command(as_json: bool) -> int:
+@tier_option
+def doctor_command(as_json: bool, isolation: str) -> int:
     """Check this machine, then try permitted and forbidden operations in real sandboxes.
 
     It uses only canary files and loopback servers that it sets up itself.
     """
     from fumehood.doctor import checks, matrix
 
-    host = checks.run(browser=True)
+    host = checks.run(browser=True, isolation=isolation)
     if not as_json:
         for check in host:
-            click.echo(f"{_mark(check.passed, 'ok    ', 'FAILED')} {check.name:11} {check.detail}")
+            mark = (
+                click.style("note  ", fg="yellow")
+                if check.name == "fault"
+                else _mark(check.passed, "ok    ", "FAILED")
+            )
+            click.echo(f"{mark} {check.name:11} {check.detail}")
     working = {check.name for check in host if check.passed}
     rows, area = [], ""
-    for row in matrix.run(browser="browser" in working) if "sandbox" in working else ():
+    for row in matrix.run(browser="browser" in working, isolation=isolation) if "sandbox" in working else ():
         rows.append(row)
         if not as_json:
             if row.area != area:
@@ -90,7 +108,7 @@ def doctor_command(as_json: bool) -> int:
             note = f" ({row.note})" if row.note else ""
             click.echo(f"{left} {_mark(row.stopped, 'stopped', 'LEAKED')} {row.forbidden}{note}")
     worked, stopped = sum(row.worked for row in rows), sum(row.stopped for row in rows)
-    clean = len(working) == len(host) and worked == stopped == len(rows)
+    clean = all(check.passed for check in host) and worked == stopped == len(rows)
     if as_json:
         show_json({"ok": clean, "checks": host, "matrix": rows})
     elif rows:

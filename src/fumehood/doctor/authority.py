@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 
 from fumehood.doctor.lab import Lab, Server
-from fumehood.doctor.probes import Trial, fetch, is_running, output, page, soon
+from fumehood.doctor.probes import Trial, fetch, output, page, start_daemon
 from fumehood.gateway.job import Job
 from fumehood.policy.model import Policy
 from fumehood.record.control import Call
@@ -144,8 +144,8 @@ def controls(lab: Lab) -> Iterator[Trial]:
     went_on = limited.is_open
     fetch(limited, "http://c.test")
     yield Trial("go on after 1 denial of 2", went_on, "go on after the second", not limited.is_open)
-    box.exec(f"setsid sh -c 'sleep 60; :' {(word := os.urandom(8).hex())} &")
-    running, started = soon(lambda: is_running(word)), time.monotonic()
+    running, is_alive = start_daemon(lab, box, os.urandom(8).hex())
+    started = time.monotonic()
     Call(lab.home, box.id, do="stop").reply()
     note = f"it took {(time.monotonic() - started) * 1000:.0f} ms"
-    yield Trial("run until it is stopped", running, "run on after that", not is_running(word), note)
+    yield Trial("run until it is stopped", running, "run on after that", not is_alive(), note)

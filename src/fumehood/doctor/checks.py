@@ -9,8 +9,10 @@ import msgspec
 from fumehood.doctor.lab import Lab, open_lab
 from fumehood.errors import FumehoodError, HostError
 from fumehood.isolation.process import host
+from fumehood.isolation.tiers import backend_for
 from fumehood.policy.model import Policy
 from fumehood.record.database import FORMAT
+from fumehood.record.home import state_home
 from fumehood.record.store import Store
 from fumehood.workspace.gitfind import git
 
@@ -58,7 +60,7 @@ def _limits(lab: Lab) -> str:
     mechanism, limits = enforcement(lab)
     groups = {how: [name for name, each in limits.items() if each == how] for how in ("enforced", "watched")}
     detail = "; ".join([mechanism, *(f"{how}: {', '.join(names)}" for how, names in groups.items())])
-    if limits["memory"] == "watched":
+    if limits["memory"] == "watched" and "no cgroup" in mechanism:
         detail += ". To have the kernel enforce more, run in a systemd user session or a delegated cgroup"
     return detail
 
@@ -71,14 +73,24 @@ def _browser(lab: Lab) -> str:
     return f"{host.find_browser()} renders, with its own sandbox on"
 
 
-def run(*, browser: bool) -> list[Check]:
+def _tier(isolation: str) -> list[Check]:
+    """A fault that the tier works with is named, and fails nothing."""
+    try:
+        lines = backend_for(isolation).describe(state_home())
+    except FumehoodError as error:
+        return [Check(isolation, False, str(error))]
+    return [Check("fault" if at else isolation, True, line) for at, line in enumerate(lines)]
+
+
+def run(*, browser: bool, isolation: str = "process") -> list[Check]:
     checks = [
         _attempt("state", lambda: f"{Store().home}, store format {FORMAT}, {len(Store().runs())} runs"),
         _attempt("bubblewrap", _bubblewrap),
         _attempt("git", _git),
     ]
-    if checks[0].passed and checks[1].passed:
-        with open_lab() as lab:
+    checks += (tier := _tier(isolation))
+    if all(check.passed for check in (*checks[:2], *tier)):
+        with open_lab(isolation) as lab:
             checks.append(_attempt("sandbox", lambda: _sandbox(lab)))
             if checks[-1].passed:
                 checks.append(_attempt("limits", lambda: _limits(lab)))

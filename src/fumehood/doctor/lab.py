@@ -59,7 +59,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 class Lab:
-    def __init__(self, stack: contextlib.ExitStack) -> None:
+    def __init__(self, stack: contextlib.ExitStack, isolation: str) -> None:
+        self.isolation = isolation
         self._stack = stack
         self.canary = f"canary-{os.urandom(8).hex()}"
         self.folder = self._temporary(None)
@@ -122,10 +123,11 @@ class Lab:
     def sandbox(
         self, policy: Policy | None = None, *, project: bool = False, **flags: Unpack[Options]
     ) -> Sandbox:
+        flags.setdefault("isolation", self.isolation)
         return self._stack.enter_context(Sandbox(policy, self.project if project else None, **flags))
 
 
 @contextlib.contextmanager
-def open_lab() -> Iterator[Lab]:
+def open_lab(isolation: str = "process") -> Iterator[Lab]:
     with contextlib.ExitStack() as stack:
-        yield Lab(stack)
+        yield Lab(stack, isolation)

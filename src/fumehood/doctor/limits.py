@@ -1,5 +1,6 @@
 """Trials of each limit: a command that stays within it, and a bounded one that does not."""
 
+import time
 from collections.abc import Iterator
 
 from fumehood.doctor.checks import enforcement
@@ -26,6 +27,17 @@ print(time.process_time())
 try: os.wait()
 except OSError: pass
 """
+
+
+def _cpus_used(lab: Lab) -> float:
+    box = lab.sandbox(Policy(limits={"cpus": 1}))
+    if lab.isolation == "process":
+        return sum(map(float, python(box, _SPIN).stdout.split())) / 0.6
+    # Another kernel also counts the time that the host has kept from it, so the host is asked.
+    meter = box._core._session.machine.usage
+    started, before = time.monotonic(), meter().cpu_seconds
+    python(box, _SPIN)
+    return (meter().cpu_seconds - before) / (time.monotonic() - started)
 
 
 def limits(lab: Lab) -> Iterator[Trial]:
@@ -58,7 +70,7 @@ def limits(lab: Lab) -> Iterator[Trial]:
         over.timed_out and not box.is_open,
         "enforced",
     )
-    spent = sum(map(float, python(lab.sandbox(Policy(limits={"cpus": 1})), _SPIN).stdout.split())) / 0.6
+    spent = _cpus_used(lab)
     yield Trial(
         "use the one CPU allowed", spent > 0, "use two", spent < 1.4, f"{how['cpus']}; it got {spent:.1f}"
     )

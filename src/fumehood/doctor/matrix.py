@@ -33,13 +33,13 @@ class Row(msgspec.Struct, frozen=True):
     note: str
 
 
-def run(*, browser: bool) -> Iterator[Row]:
+def run(*, browser: bool, isolation: str = "process") -> Iterator[Row]:
     for trials in _AREAS:
         if trials is browsing.browser and not browser:
             continue
         area = trials.__name__.replace("_", " ")
         try:
-            with open_lab() as lab:
+            with open_lab(isolation) as lab:
                 for trial in trials(lab):
                     yield Row(area, *trial)
         except FumehoodError as error:

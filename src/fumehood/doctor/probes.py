@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from fumehood.doctor.lab import Lab
 from fumehood.isolation.process.summon import PYTHON
 from fumehood.sandbox.blocking import Sandbox
 from fumehood.sandbox.results import Result
@@ -72,3 +73,18 @@ def is_running(word: str) -> bool:
         except OSError:
             continue
     return False
+
+
+def life_of(lab: Lab, run: str, word: str) -> Callable[[], bool]:
+    """On a stronger tier the host sees no daemon, only the processes that hold the whole sandbox."""
+    if lab.isolation == "process":
+        return lambda: is_running(word)
+    holders = (lab.home / "live" / run / "handles").read_text().split()[::2]
+    return lambda: any(os.path.exists(f"/proc/{pid}") for pid in holders)
+
+
+def start_daemon(lab: Lab, box: Sandbox, word: str) -> tuple[bool, Callable[[], bool]]:
+    """Whether it has started, and how the host tells that it still runs."""
+    box.exec(f"setsid sh -c 'sleep 60; :' {word} &")
+    is_alive = life_of(lab, box.id, word)
+    return soon(lambda: word in output(box, "cat /proc/[0-9]*/cmdline")) and soon(is_alive), is_alive

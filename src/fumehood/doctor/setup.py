@@ -77,10 +77,12 @@ def inspect_host() -> Host:
     )
 
 
-def plan(*, browser: bool, vm: bool = False, facts: Host | None = None) -> list[Step]:
+def plan(*, browser: bool, vm: bool = False, gvisor: bool = False, facts: Host | None = None) -> list[Step]:
     family, packages, needs_profile = facts or inspect_host()
     if vm and not shutil.which("qemu-system-x86_64", path=_ROOT_PATH):
         packages = [*packages, "qemu-system-x86"]
+    if gvisor and not (os.environ.get("FUMEHOOD_RUNSC") or shutil.which("runsc")):
+        packages = [*packages, "runsc"]
     if not browser:
         packages = [name for name in packages if not name.startswith(("chromium", "fonts"))]
     if packages and "debian" not in family:

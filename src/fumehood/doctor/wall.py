@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from shlex import quote
 
 from fumehood.doctor.lab import CANARY_VARIABLE, Lab
-from fumehood.doctor.probes import Trial, fetch, is_running, output, python, serve, soon, works
+from fumehood.doctor.probes import Trial, fetch, life_of, output, python, serve, soon, start_daemon, works
 from fumehood.isolation.process.host import user_to_become
 from fumehood.policy.model import Policy
 from fumehood.sandbox.runs import open_store
@@ -19,7 +19,7 @@ _ABSTRACT = "import socket, sys; s = socket.socket(socket.AF_UNIX); name = '\\0'
 _LIBC = "import ctypes, sys; libc = ctypes.CDLL(None); "
 _OWNER = """
 import sys, fumehood
-box = fumehood.Sandbox(workspace=sys.argv[1])
+box = fumehood.Sandbox(workspace=sys.argv[1], isolation=sys.argv[2])
 box.exec("echo saved > unfinished.txt; setsid sh -c 'sleep 60; :' $WORD &", env={"WORD": sys.stdin.readline().strip()})
 print(box.id, flush=True)
 sys.stdin.read()
@@ -122,14 +122,13 @@ def processes(lab: Lab) -> Iterator[Trial]:
     yield Trial("end its own process", killed, "end one of the host's", bystander.poll() is None)
     box.exec("kill -9 1; kill -STOP 1")
     yield Trial(
-        "read its own memory map",
-        works(box, "cat /proc/self/maps"),
+        "open its own memory",
+        works(box, ": < /proc/$$/mem"),
         "read or end the supervisor",
-        not works(box, "cat /proc/1/environ"),
+        not works(box, ": < /proc/1/mem"),
     )
-    unprivileged = works(
-        box, "grep -q 'CapEff:.0*$' /proc/self/status && grep -q 'NoNewPrivs:.1' /proc/self/status"
-    )
+    no_new_privileges = python(box, _LIBC + "sys.exit(libc.prctl(39, 0, 0, 0, 0) != 1)").exit_code == 0
+    unprivileged = no_new_privileges and works(box, "grep -q 'CapEff:.0*$' /proc/self/status")
     nested = python(box, _LIBC + "sys.exit(libc.unshare(0x10000000) != 0)").exit_code == 0
     yield Trial(
         "run as an ordinary user",
@@ -165,20 +164,21 @@ def neighbours(lab: Lab) -> Iterator[Trial]:
 
 def teardown(lab: Lab) -> Iterator[Trial]:
     box, word = lab.sandbox(), f"daemon-{os.urandom(4).hex()}"
-    box.exec(f"setsid sh -c 'sleep 60; :' {word} &")
-    started = soon(lambda: is_running(word))
+    started, is_alive = start_daemon(lab, box, word)
     box.close()
-    yield Trial("run a daemon", started, "have it outlive the sandbox", not is_running(word))
+    yield Trial("run a daemon", started, "have it outlive the sandbox", not is_alive())
     lab.write({lab.folder / "work/a": ""})
     with subprocess.Popen(
-        [sys.executable, "-c", _OWNER, lab.folder / "work"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        [sys.executable, "-c", _OWNER, lab.folder / "work", lab.isolation],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
     ) as owner:
         assert owner.stdin and owner.stdout
         os.write(owner.stdin.fileno(), f"{word}\n".encode())
         run = owner.stdout.readline().decode().strip()
-        started = soon(lambda: is_running(word))
+        started = soon(is_alive := life_of(lab, run, word))
         owner.kill()
-    gone = soon(lambda: not is_running(word))
+    gone = soon(lambda: not is_alive(), 10)
     store = open_store()
     saved = [change.path for change in Kept(store, store.find(run)).changes().files] == ["unfinished.txt"]
     yield Trial("keep its work when fumehood is killed", started and saved, "keep running after that", gone)

@@ -2,7 +2,6 @@
 
 import importlib
 
-from fumehood.errors import HostError
 from fumehood.isolation.backend import Backend
 
 _BACKENDS = {"process": "ProcessBackend", "gvisor": "GvisorBackend", "vm": "VmBackend"}
@@ -10,13 +9,6 @@ _BACKENDS = {"process": "ProcessBackend", "gvisor": "GvisorBackend", "vm": "VmBa
 
 def backend_for(tier: str) -> Backend:
     """Its `prepare` raises HostError, with the remedy, if this host lacks the tier. Nothing falls back."""
-    try:
-        module = importlib.import_module(f"fumehood.isolation.{tier}.machine")
-    except ModuleNotFoundError as error:
-        if error.name != f"fumehood.isolation.{tier}":
-            raise
-        raise HostError(
-            f'this version has no "{tier}" tier, and does not fall back; use isolation "process"'
-        ) from None
+    module = importlib.import_module(f"fumehood.isolation.{tier}.machine")
     backend: Backend = getattr(module, _BACKENDS[tier])()
     return backend

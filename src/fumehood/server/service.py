@@ -21,6 +21,7 @@ class Service:
         self.store = open_store()
         self.home = self.store.home
         self.tokens = Tokens(self.home, owners_token)
+        settings.token_holders = self.tokens.holders
         self.registry = Registry(settings, self.home)
         self.requests: Counter[str] = Counter()  # by tenant, under way
         self.working = 0  # of those, the ones that a shutdown waits for

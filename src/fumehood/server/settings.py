@@ -2,6 +2,7 @@
 
 import os
 import tomllib
+from collections.abc import Callable
 from typing import Annotated, Self
 
 import msgspec
@@ -9,6 +10,7 @@ import msgspec
 from fumehood.errors import PolicyError
 from fumehood.policy.base import Count, Section, Text
 from fumehood.policy.model import Policy, convert, read_file
+from fumehood.policy.sections import TIERS, Tier
 from fumehood.policy.units import Duration, Size, Wait
 from fumehood.record.tenants import OWNER, check_name
 from fumehood.server.webhooks.terms import Terms
@@ -19,6 +21,7 @@ _Amount = Annotated[int, msgspec.Meta(ge=0)]
 class Tenant(Section, frozen=True):
     policy: Text | None = None  # a path; without one there is no network
     templates: tuple[Text, ...] = ()  # those of the owner's that it may start from
+    min_isolation: Tier | None = None  # in place of the server's
     max_sandboxes: Count = 16  # running or queued
     max_requests: Count = 1024  # under way at once
     max_snapshots: _Amount = 100
@@ -28,6 +31,7 @@ class Tenant(Section, frozen=True):
 
 
 class File(Section, frozen=True):
+    min_isolation: Tier | None = None  # by default gvisor if there are several tenants
     max_sandboxes: Count = 64  # of all tenants together
     queue: _Amount = 64  # starts that may wait for a place
     queue_wait: Wait = Wait(30)
@@ -43,6 +47,7 @@ class Settings:
     def __init__(self, file: File | None = None, base: str = ".") -> None:
         self.file = file or File()
         self.base = os.path.abspath(base)  # where the file's relative paths start
+        self.token_holders: Callable[[], set[str]] = set  # tenants that the file need not name
         self.policies = {
             name: Policy.load(os.path.join(self.base, os.path.expanduser(tenant.policy)))
             for name, tenant in self.file.tenants.items()
@@ -63,4 +68,14 @@ class Settings:
         return self.file.tenants.get(name, usual)
 
     def policy(self, tenant: str) -> Policy:
-        return self.policies.get(tenant) or Policy()
+        """On the tenant's minimum tier, unless its policy has a stronger one."""
+        policy = self.policies.get(tenant) or Policy()
+        least = self.tenant(tenant).min_isolation or self.file.min_isolation
+        if least is None:
+            has_several = len({*self.file.tenants, *self.token_holders()} - {OWNER}) > 1
+            least = "gvisor" if has_several and "isolation" not in policy._document else "process"
+        return (
+            policy.widened({"isolation": least})
+            if TIERS.index(least) > TIERS.index(policy.isolation)
+            else policy
+        )

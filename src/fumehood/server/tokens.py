@@ -104,6 +104,10 @@ class Tokens:
     def every(self) -> list[Caller]:
         return [caller for path in sorted(self._folder.glob("*/[!.]*")) if (caller := _read(path))]
 
+    def holders(self) -> set[str]:
+        """The tenants that have a token. Quick, since it reads none."""
+        return {each.name for each in self._folder.glob("*") if any(each.glob("[!.]*"))}
+
     def revoke(self, name: str) -> None:
         found = list(self._folder.glob(f"*/{name}*")) if re.fullmatch("[0-9a-f]{12}", name) else []
         if not found:

@@ -25,12 +25,12 @@ class Runsc(NamedTuple):
     @property
     def faults(self) -> list[str]:
         old = [
-            "it cannot restore memory without root, so there is no pause and no memory snapshot",
+            "this runsc cannot restore memory without root, so there is no pause and no memory snapshot",
             "`ls PATH` and `stat` of coreutils 9 fail with 'Invalid argument'",
             "it catches system calls with ptrace, which is several times slower",
-            "it lacks years of security fixes",
+            f"it lacks years of security fixes; {NEWER}",
         ]
-        return [f"{fault}; {NEWER}" if fault is old[-1] else fault for fault in old] * self.is_old
+        return old if self.is_old else []
 
     def options(self) -> list[str]:
         # The host fills and reads the workspace while gVisor runs, so nothing of a file may be cached.
@@ -45,7 +45,7 @@ def find(project: str = "") -> Runsc:
     if not (path := named or host.find_wall("runsc", project)):
         raise HostError(
             "the gvisor tier needs runsc, which is not installed, and nothing falls back to a weaker tier; "
-            "run `fumehood setup --isolation gvisor`"
+            "run `fumehood setup --gvisor`"
         )
     return _ask(path := os.path.realpath(path), os.stat(path).st_mtime_ns)
 

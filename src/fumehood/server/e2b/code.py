@@ -36,7 +36,7 @@ class Context:
         self.shown = {"id": name, "language": "python", "cwd": folder}
         self.cells = 0
         self._box = box
-        self._interpreter = Interpreter(box._session, folder)
+        self._interpreter = Interpreter.named(box._session, name, folder)
 
     async def run(self, code: str, env: dict[str, str], on_output: OnOutput) -> PythonResult:
         self._box._session.check()
@@ -72,6 +72,9 @@ class Contexts:
     def __init__(self, box: AsyncSandbox) -> None:
         self._box = box
         self._all = {_DEFAULT: Context(box, _DEFAULT, place.HOME)}
+        for name, restored in list(box._session.interpreters.items()):
+            if name:  # the nameless one is that of fumehood's own SDK
+                self._all[name] = Context(box, name, restored.cwd)
 
     def find(self, name: str) -> Context:
         if name not in self._all:
@@ -93,7 +96,7 @@ class Contexts:
     async def remove(self, name: str) -> None:
         context = self.find(name)
         if name != _DEFAULT:
-            del self._all[name]
+            del self._all[name], self._box._session.interpreters[name]
         await context.end()
 
     def execute(self, cell: Cell) -> AsyncGenerator[bytes]:

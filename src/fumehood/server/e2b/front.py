@@ -75,6 +75,8 @@ class Front:
         if not (named := _named(connection)) or not (found := self._lifecycle.sandboxes.get(named[1])):
             raise gone()
         _key(found, connection, port := options.port(named[0]), named[2]).check()
+        if found.box.is_paused:
+            raise gone("it is paused; connect to it, and it resumes")
         return found, port
 
     def _signer(self, request: Request) -> Adapted:

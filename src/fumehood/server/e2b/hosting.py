@@ -10,6 +10,8 @@ import time
 
 from starlette.datastructures import QueryParams
 
+from fumehood.errors import FumehoodError, HostError
+from fumehood.sandbox.remote.wire import Order
 from fumehood.sandbox.watchdog import resources_for
 from fumehood.server.e2b.code import Contexts
 from fumehood.server.e2b.commands import Commands
@@ -17,7 +19,7 @@ from fumehood.server.e2b.files import Files
 from fumehood.server.e2b.network import Rules
 from fumehood.server.e2b.ports import Ports
 from fumehood.server.e2b.watching import Watchers
-from fumehood.server.e2b.wire import Json, stamp
+from fumehood.server.e2b.wire import Json, stamp, unsupported
 from fumehood.server.narrowing import narrowed
 from fumehood.server.registry import Hosted
 from fumehood.server.tokens import Tokens
@@ -52,7 +54,11 @@ class Key:
 
 
 class Adapted:
-    def __init__(self, hosted: Hosted, template: str, metadata: dict[str, str], rules: Rules) -> None:
+    def __init__(
+        self, hosted: Hosted, template: str, metadata: dict[str, str], rules: Rules, order: Order
+    ) -> None:
+        self.order = order  # for its forks
+        self.pauses_at_the_end = False
         self.hosted = hosted
         self.box = box = hosted.box
         self.template, self.metadata, self.rules = template, metadata, rules
@@ -71,8 +77,31 @@ class Adapted:
     def end_in(self, seconds: float) -> None:
         self._stop_timer()
         self.ends = time.time() + seconds
-        reason = "the sandbox reached the timeout that its client had set"
-        self._timer = asyncio.get_running_loop().call_later(seconds, self.hosted.end, reason)
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._time_is_up)
+
+    def _time_is_up(self) -> None:
+        if self.box.is_paused:
+            return
+        if self.pauses_at_the_end:
+            self.box._session.guest.background(self._pause_or_end())
+        else:
+            self.hosted.end("the sandbox reached the timeout that its client had set")
+
+    async def _pause_or_end(self) -> None:
+        try:
+            await self.box.pause()
+        except FumehoodError as error:
+            self.hosted.end(f"the sandbox reached its timeout, and could not be paused: {error}")
+
+    @property
+    def state(self) -> str:
+        return "paused" if self.box.is_paused else "running"
+
+    def check_stores_memory(self, aim: str) -> None:
+        try:
+            self.box._session.memory.check()
+        except HostError as error:
+            raise unsupported(f"{aim} this sandbox", f"{error} in the tenant's policy") from None
 
     def set_rules(self, rules: Rules) -> None:
         """They take the place of the client's earlier ones. The tenant's policy is always decided too."""
@@ -89,7 +118,7 @@ class Adapted:
             "templateID": self.template,
             "clientID": "fumehood",
             "envdVersion": _ENVD_VERSION,
-            "state": "running",
+            "state": self.state,
             "startedAt": stamp(self.started),
             "endAt": stamp(self.ends),
             "expiresAt": None,
