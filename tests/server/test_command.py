@@ -14,7 +14,7 @@ import pytest
 from support.serving import OWNERS_TOKEN, serving
 from support.shell import CANARY, FUMEHOOD, cli, ok, soon, tree, write
 
-from fumehood import AccessError, PolicyError, Sandbox, ServerError
+from fumehood import AccessError, Policy, PolicyError, Sandbox, ServerError
 from fumehood.record.store import Store
 from fumehood.sandbox.remote import ordering
 from fumehood.server.settings import Settings
@@ -49,11 +49,12 @@ def test_the_example_over_tls_with_a_token_from_the_command_line(there, net, pro
         with pytest.raises(ServerError, match="did not answer"):
             Sandbox(server=server.url.replace("https", "http"), token=token)
         monkeypatch.setenv("SSL_CERT_FILE", net.ca_file)
-        with Sandbox(workspace=project, server=server.url, token=token) as box:
+        with Sandbox(Policy(workspace={"private": True}), project, server=server.url, token=token) as box:
             assert ok(box, "ls -A; echo two > app.txt") == "app.txt\n"
             assert (project / "app.txt").read_text() == "one\n"
-        assert cli("apply", box.id).returncode == 0
+        assert "may hold private data" in cli("apply", box.id).stderr
         assert (project / "app.txt").read_text() == "two\n"
+        assert server.url in cli("runs", "list").stdout
         assert CANARY not in str(tree(tmp_path / "server"))
 
         (listed,) = json.loads(cli("token", "list", "--json", env=there).stdout)

@@ -14,6 +14,16 @@ SHARE = {
         async_commands_overlap_and_the_blocking_sdk_works_inside_a_loop""",
     "sandbox/test_python.py": "values_output_and_state",
     "sandbox/test_limits.py": "the_sandboxs_time_limit_keeps_its_work",
+    "gateway/test_approvals.py": "a_request_is_held_shown_and_sent_once_as_it_was an_async_approver_runs_on_its_owners_loop",
+    "gateway/test_flow.py": "locked_packages_go_and_others_ask_and_each_is_recorded",
+    "gateway/test_secrets.py": "the_service_sees_only_the_owners_key_and_the_body_is_untouched",
+    "workspace/test_changes.py": "a_conflict_can_be_skipped_and_applied_later",
+    "workspace/test_commits.py": "every_kind_of_checkout[plain]",
+    "saved/test_snapshots.py": "forks_start_alike_and_share_nothing[process]",
+    "browser/test_acting.py": "type_takes_text_as_people_paste_it",
+    "browser/test_authority.py": "a_download_in_a_new_tab_leaves_none_open",
+    "lookup/test_skills.py": "the_owners_skills_can_be_mounted",
+    "review/test_planted.py": "an_attempt_to_disclose_them_is_seen_and_holds_the_run[command3-request-refused.test]",
 }
 
 

@@ -89,7 +89,7 @@ async def content_of(request: Request, most: int, remedy: str) -> bytes:
 async def _body(request: Request, kind: Any) -> Any:
     data = await content_of(request, wire.LARGEST_BODY, "send big content as a file")
     try:
-        return wire.loads(data or b"{}", kind)
+        return wire.loads(data or b"{}", kind, wire.whole_if_possible)
     except ValueError as error:
         raise MalformedError(f"the request cannot be read: {one_line(str(error))}") from None
 

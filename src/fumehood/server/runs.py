@@ -9,6 +9,7 @@ from fumehood.errors import ApprovalError
 from fumehood.gateway.approvals import Approval
 from fumehood.record import control
 from fumehood.record.refusals import Refusal, refusals_of
+from fumehood.record.sightings import Sighting, sightings_of
 from fumehood.record.store import Run, Status
 from fumehood.sandbox.remote import wire
 from fumehood.sandbox.remote.problems import NotFoundError
@@ -94,6 +95,11 @@ def _add_record(api: Api) -> None:
     async def list_refusals(ask: Ask) -> list[Refusal]:
         """What the gateway has refused, each with what would allow it."""
         return await offload(refusals_of, ask.service.store, _flushed(ask))
+
+    @api.route("GET /runs/{run}/sightings", "run", "approve", gives=list[Sighting])
+    async def list_sightings(ask: Ask) -> list[Sighting]:
+        """Its attempts to disclose a planted credential, for which its changes are to be held."""
+        return await offload(sightings_of, ask.service.store, _flushed(ask))
 
 
 def _add_controls(api: Api) -> None:

@@ -4,7 +4,8 @@ A way is a module of this package, with three names:
 
 - `arranged()`, a context manager that lasts the session. It gives a function from the arguments of
   `Sandbox(policy, workspace, **options)` to the policy, the workspace and the options to use in their place.
-- `CANNOT`: for each reason, the tests that cannot apply, as "folder/file.py::name". `*` stands for any text.
+- `CANNOT`: for each reason, the tests that cannot apply, as "folder/file.py::name", apart by white space.
+  `*` stands for any text.
 - `SUITE`: the folders that it is held to.
 
 Only the tests' own sandboxes are redirected, and a test that makes none is left out.
@@ -88,7 +89,7 @@ class Switch:
         if item.path.relative_to(TESTS).parts[0] not in self.way.SUITE or not _is_about_sandboxes(item):
             return False
         for reason, names in self.way.CANNOT.items():
-            if any(_pattern(name).fullmatch(item.nodeid) for name in names):
+            if any(_pattern(name).fullmatch(item.nodeid) for name in names.split()):
                 self.left_out[reason] = self.left_out.get(reason, 0) + 1
                 return False
         return True

@@ -13,6 +13,8 @@ import msgspec
 
 from fumehood.browser.downloads import Download, _safe_name
 from fumehood.errors import FumehoodError, LimitError, ServerError, WorkspaceError
+from fumehood.gateway.boundary import Owner
+from fumehood.record.sightings import Sighting
 from fumehood.record.store import Status
 from fumehood.sandbox.remote.mirror import Mirror
 from fumehood.sandbox.remote.process import PIECE
@@ -24,7 +26,8 @@ _MOST_TREES = 200  # named in an address; the changes of any more travel for not
 
 
 class Keeping:
-    def __init__(self, line: Line, folder: str | None) -> None:
+    def __init__(self, line: Line, folder: str | None, owner: Owner) -> None:
+        self._owner = owner
         self.folder = folder
         self.mirror: Mirror | None = None
         self._line = line
@@ -35,7 +38,9 @@ class Keeping:
 
     def _begin(self) -> Mirror:
         line = self._line
-        self.mirror = self.mirror or Mirror(line.policy, self.folder, str(line.connection.url), line.id)
+        self.mirror = self.mirror or Mirror(
+            line.policy, self._owner, self.folder, str(line.connection.url), line.id
+        )
         return self.mirror
 
     async def send(self) -> None:
@@ -86,6 +91,8 @@ class Keeping:
                 return
             if self._is_sent:
                 await self._catch_up(self.mirror)
+                seen = await line.connection.ask("GET", f"/runs/{line.id}/sightings", kind=list[Sighting])
+                await offload(self.mirror.note, seen)
             status: Status = "finished" if is_closed else "stopped" if self._is_sent else "failed"
             if isinstance(error, LimitError):
                 status = "timeout" if error.limit == "timeout" else "limit"

@@ -11,17 +11,20 @@ from pathlib import Path
 from typing import IO
 
 from fumehood.errors import WorkspaceError
+from fumehood.gateway.boundary import Owner
 from fumehood.gateway.commands import HostCommands
 from fumehood.gateway.secrets import Secrets
 from fumehood.policy.base import plain
 from fumehood.policy.model import Policy
 from fumehood.record.log import Log
 from fumehood.record.masker import Masker
+from fumehood.record.sightings import Sighting
 from fumehood.record.store import Status
 from fumehood.sandbox.changes import _report
 from fumehood.sandbox.remote import delta
 from fumehood.sandbox.results import Changes
 from fumehood.sandbox.runs import LiveRun, open_store
+from fumehood.text import one_line
 from fumehood.workspace.copy import Workspace
 from fumehood.workspace.kept import Kept, beside
 from fumehood.workspace.project import check_project
@@ -30,7 +33,9 @@ from fumehood.workspace.project import check_project
 class Mirror:
     """Every method blocks."""
 
-    def __init__(self, policy: Policy, folder: str | None, server: str, remote_run: str) -> None:
+    def __init__(
+        self, policy: Policy, owner: Owner, folder: str | None, server: str, remote_run: str
+    ) -> None:
         store = open_store()
         project = None if folder is None else check_project(folder, store.home)
         self.run = run = LiveRun.begin(store, beside(remote_run) if store.get(remote_run) else remote_run)
@@ -55,6 +60,8 @@ class Mirror:
             isolation=policy.isolation,
             policy=plain(policy.sections),
             policy_source=policy.source,
+            dry_run=owner.dry_run,
+            supervised=owner.supervised,
         )
         self._log.commit()
 
@@ -103,6 +110,10 @@ class Mirror:
 
     def count(self, size: int) -> None:
         self._log.artifact_bytes += size
+
+    def note(self, sightings: list[Sighting]) -> None:
+        for each in sightings:
+            self._log.add("planted", channel=one_line(each.channel), host=one_line(each.host))
 
     def end(self, status: Status, exit_code: int | None, reason: str, private: list[str]) -> None:
         self.run.end(self._log, status, self._policy.record.keep, exit_code, reason, private)

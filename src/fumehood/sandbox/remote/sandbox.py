@@ -65,7 +65,7 @@ class RemoteSandbox(Proxy, AsyncSandbox):
         super().__init__(line := Line(Connection(server, token), settings.policy), "")
         self._session = cast(Session, line)
         self._ask = line.connection.ask
-        self._keeping = Keeping(line, None if workspace is None else os.fspath(workspace))
+        self._keeping = Keeping(line, None if workspace is None else os.fspath(workspace), settings.owner)
         self._starting = None
         self._is_paused = False
         self._creating: asyncio.Task[None] | None = None

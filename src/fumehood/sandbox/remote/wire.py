@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -21,10 +22,18 @@ def dumps(value: object) -> bytes:
     return json.dumps(msgspec.to_builtins(value), separators=(",", ":")).encode()
 
 
-def loads[T](body: bytes | bytearray, kind: type[T]) -> T:
+def whole_if_possible(text: str) -> float:
+    """To JSON Schema 1.0 is an integer, and some languages cannot write it otherwise."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+def loads[T](body: bytes | bytearray, kind: type[T], parse_float: Callable[[str], float] = float) -> T:
     """Raises ValueError."""
     try:
-        return msgspec.convert(json.loads(body, parse_constant=_INFINITIES.get), kind)
+        return msgspec.convert(
+            json.loads(body, parse_float=parse_float, parse_constant=_INFINITIES.get), kind
+        )
     except RecursionError, OverflowError:
         raise ValueError("it is nested too deeply, or holds a huge number") from None
 
