@@ -7,6 +7,7 @@ import pytest
 from support.shell import tree
 
 from fumehood import Policy
+from fumehood.server.settings import Settings
 
 TOP = Path(__file__).parents[1]
 PAGES = [TOP / "README.md", *sorted(TOP.glob("docs/*.md"))]
@@ -23,7 +24,11 @@ def test_every_policy_in_the_docs_and_examples_loads():
     texts = [
         block for page in PAGES for block in re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL)
     ]
-    texts += [path.read_text() for path in TOP.glob("examples/**/*.toml")]
+    for path in TOP.glob("examples/**/*.toml"):
+        if path.name == "server.toml":
+            Settings.load(path)
+        else:
+            texts.append(path.read_text())
     assert len([Policy.parse(text) for text in texts]) >= 2
 
 
