@@ -1,5 +1,6 @@
 """MiniWoB++ tasks, solved with nothing but observations, `find` and the page's actions."""
 
+import contextlib
 import os
 import re
 import zipfile
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 from support.shell import soon
 
-from fumehood import Sandbox
+from fumehood import Sandbox, StaleError
 
 pytestmark = pytest.mark.big
 
@@ -68,6 +69,9 @@ class Task:
 
     def push(self, text, role=None):
         self.wait(text)
+        for _ in range(3):
+            with contextlib.suppress(StaleError):  # a panel was still sliding, and nothing was pressed
+                return self.click(self.named(text, role)[0].ref)
         return self.click(self.named(text, role)[0].ref)
 
     def submit(self):

@@ -171,6 +171,7 @@ def test_twenty_runs_and_one_is_killed(project, state, keeper_too):
             assert soon(lambda: is_running("survivor"))
             if number == 7:
                 killed = Store().find("last").id
+                os.kill(run.pid, signal.SIGSTOP)  # or it could see its keeper die, and wind up in time
                 with open(f"/proc/{run.pid}/task/{run.pid}/children") as children:
                     for pid in [*map(int, children.read().split() * keeper_too), run.pid]:
                         os.kill(pid, signal.SIGKILL)

@@ -164,8 +164,8 @@ def test_asks_that_nobody_answers_cannot_stop_the_clock_for_ever(net, prices):
 
 def test_a_flood_is_grouped_and_capped(net, prices):
     with Sandbox(prices(WAITING)) as box:
-        flood = box.spawn(
-            f"curl -s -Z --parallel-immediate --parallel-max 260 -o /dev/null -w '%{{http_code}}\\n' -d x '{net.a.url}/prices?[1-260]'"
+        flood = box.spawn(  # -k, or curl reads all the roots anew for each connection
+            f"curl -sk -Z --parallel-immediate --parallel-max 260 -o /dev/null -w '%{{http_code}}\\n' -d x '{net.a.url}/prices?[1-260]'"
         )
         assert soon(lambda: sum(each.count for each in box.refusals()) == 60, 20)
         assert [each.queued for each in box.approvals()] == [197] * 3
