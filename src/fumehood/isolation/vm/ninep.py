@@ -273,7 +273,9 @@ class Share:
             os.chown(file, uid if wanted & _UID else -1, gid if wanted & _GID else -1, follow_symlinks=follow)
         if wanted & _SIZE:
             os.truncate(file if handle.flags & os.O_ACCMODE else handle.path, size)
-        if wanted & (_ATIME | _MTIME):
+        if wanted & (_ATIME | _MTIME | _ATIME_GIVEN | _MTIME_GIVEN) == _ATIME | _MTIME:
+            os.utime(file, follow_symlinks=follow)
+        elif wanted & (_ATIME | _MTIME):
             before = handle.stat()
             accessed = _chosen(wanted, _ATIME, _ATIME_GIVEN, times[:2], before.st_atime_ns)
             modified = _chosen(wanted, _MTIME, _MTIME_GIVEN, times[2:], before.st_mtime_ns)

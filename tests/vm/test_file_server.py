@@ -1,0 +1,90 @@
+"""The file server's answers and its saved table, with no guest."""
+
+import errno
+import io
+import os
+import struct
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fumehood.isolation.vm import files
+from fumehood.isolation.vm.ninep import HEADER, Handle, Share
+
+OPEN, WALK, READ, WRITE, RENAME, UNLINK = 12, 110, 116, 118, 74, 76
+
+
+def text(value):
+    return struct.pack("<H", len(value)) + value
+
+
+def ask(share, kind, layout, *numbers, rest=b""):
+    reply = share.answer(kind, 1, struct.pack(layout, *numbers) + rest)
+    if reply[4] != kind + 1:
+        raise OSError(int.from_bytes(reply[7:], "little"), "refused")
+    return reply[7:]
+
+
+def opened(share, number, name, flags=os.O_RDWR):
+    ask(share, WALK, "<IIH", 0, number, 1, rest=text(name))
+    ask(share, OPEN, "<II", number, flags)
+
+
+def read(share, number):
+    return ask(share, READ, "<IQI", number, 0, 100)[4:]
+
+
+def share_of(folder, *, cached=False):
+    share = Share(cached=cached)
+    share.handles[0] = Handle(os.fsencode(folder))
+    return share
+
+
+def saved(share):
+    files.save([share], table := io.BytesIO())
+    return io.BytesIO(table.getvalue())
+
+
+@given(st.integers(0, 255).filter(lambda kind: kind != 104), st.binary(max_size=80))
+def test_any_request_on_no_handle_gets_a_well_formed_answer(kind, body):
+    reply = Share(cached=False).answer(kind, 9, body)
+    assert HEADER.unpack_from(reply) in ((len(reply), 7, 9), (len(reply), kind + 1, 9))
+
+
+@pytest.mark.parametrize("name", [b"..", b".", b"a/b"])
+def test_a_step_is_one_name(tmp_path, name):
+    (tmp_path / "a/b").mkdir(parents=True)
+    share = share_of(tmp_path)
+    assert ask(share, WALK, "<IIH", 0, 1, 2, rest=text(b"a") + text(b"b"))
+    with pytest.raises(OSError) as refusal:
+        ask(share, WALK, "<IIH", 0, 2, 1, rest=text(name))
+    assert refusal.value.errno == errno.EINVAL
+
+
+def test_open_files_are_taken_up_after_a_rename_and_a_removal(tmp_path):
+    for name in ("moved", "removed"):
+        (tmp_path / name).write_text(name)
+    share, other = share_of(tmp_path), Share(cached=False)
+    opened(share, 1, b"moved")
+    opened(share, 2, b"removed", os.O_WRONLY)
+    opened(share, 3, b"removed")
+    ask(share, RENAME, "<I", 0, rest=text(b"moved") + struct.pack("<I", 0) + text(b"new"))
+    ask(share, UNLINK, "<I", 0, rest=text(b"removed") + bytes(4))
+    assert files.take_up([other], saved(share)) == files.DONE
+    ask(other, WRITE, "<IQI", 2, 0, 2, rest=b"RE")
+    assert (read(other, 1), read(other, 3), read(share, 3)) == (b"moved", b"REmoved", b"removed")
+
+
+def test_a_program_that_has_changed_on_the_host_is_noticed(tmp_path):
+    (program := tmp_path / "program").write_text("one")
+    share = share_of(tmp_path, cached=True)
+    ask(share, WALK, "<IIH", 0, 1, 1, rest=text(b"program"))
+    only_cached = saved(share)
+    opened(share, 2, b"program", os.O_RDONLY)
+    assert files.take_up([Share(cached=True)], saved(share)) == files.DONE
+    in_use = saved(share)
+    program.write_text("another")
+    assert files.take_up([Share(cached=True)], only_cached) == files.STALE
+    with pytest.raises(OSError, match="has changed on the host"):
+        files.take_up([Share(cached=True)], in_use)
