@@ -76,6 +76,16 @@ def test_open_files_are_taken_up_after_a_rename_and_a_removal(tmp_path):
     assert (read(other, 1), read(other, 3), read(share, 3)) == (b"moved", b"REmoved", b"removed")
 
 
+def test_a_huge_deleted_file_is_not_saved(tmp_path):
+    (tmp_path / "sparse").touch()
+    os.truncate(tmp_path / "sparse", 1 << 30)
+    opened(share := share_of(tmp_path), 1, b"sparse")
+    assert saved(share)
+    ask(share, UNLINK, "<I", 0, rest=text(b"sparse") + bytes(4))
+    with pytest.raises(OSError, match="close them"):
+        saved(share)
+
+
 def test_a_program_that_has_changed_on_the_host_is_noticed(tmp_path):
     (program := tmp_path / "program").write_text("one")
     share = share_of(tmp_path, cached=True)

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support.shell import CANARY, cli, ok, soon, write
+from support.shell import CANARY, cli, ok, sh, soon, write
 
 from fumehood import Policy, Sandbox, SandboxError
 
@@ -96,6 +96,12 @@ def test_files_behave_as_on_a_disk(box):
     ok(box, ["python3", "-S", "-c", _FILES], cwd="/tmp", timeout=600)
 
 
+def test_a_command_is_held_to_its_own_disk_limit(box):
+    write = "exec 3>/tmp/written; printf '%{}s' x >&3; sleep {}"
+    assert box.exec(write.format(1000, 1), limits={"disk": "50KiB"}).exit_code == 0
+    assert box.exec(write.format(100_000, 600), limits={"disk": "50KiB"}).limit == "disk"
+
+
 def test_a_mounted_folder_follows_the_host(box):
     docs = Path(ok(box, "pwd").strip()).parent / "docs"
     assert box.files.read_text("/reference/page") == "one\n"
@@ -160,3 +166,26 @@ def test_an_ordinary_user_can_run_pause_and_fork():
             [sys.executable, "-c", _FORKER], capture_output=True, text=True, check=False, **user
         )
     assert result.stdout.split() == ["kept", "True", "True"], result.stderr
+
+
+@pytest.mark.long
+def test_a_layer_keeps_its_writes_and_direct_mode_hides_credentials(project):
+    files = {f"node_modules/p/{number}.js": "one" for number in range(3000)}
+    write(project, files | {".gitignore": "node_modules\n", "package.json": "{}"})
+    sh("git init -q", project)
+    with Sandbox(workspace=project, isolation="vm") as box:
+        assert any(each.kind == "layer" for each in box._core._session.machine.volumes)
+        assert ok(box, "printf two > node_modules/p/1.js; cat node_modules/p/[12].js") == "twoone"
+    assert (project / "node_modules/p/1.js").read_text() == "one"
+    write(project, {".env": CANARY})
+    with Sandbox(Policy(workspace={"mode": "direct"}), project, isolation="vm") as box:
+        assert ok(box, "echo two > app.txt; cat .env app.txt") == "two\n"
+        assert (project / "app.txt").read_text() == "two\n"
+
+
+@pytest.mark.long
+def test_a_template_with_a_system_of_its_own(tmp_path, state):
+    sh(f"tar -chf {tmp_path}/base.tar /bin/sh $(ldd /bin/sh | grep -o '/[^ ]*')")
+    template = {"base": str(tmp_path / "base.tar"), "root_setup": ["echo made > /etc/made"]}
+    with Sandbox(Policy(template=template), isolation="vm") as box:
+        assert ok(box, "read word < /etc/made; echo $word; test ! -e /usr/bin/env") == "made\n"

@@ -22,6 +22,7 @@ from fumehood.isolation.vm.ninep import HEADER, LARGEST_MESSAGE, Handle, Share
 LOAD, SERVE, REST, SAVE = b"load", b"serve", b"rest", b"save"
 DONE, BUSY, STALE = b"done", b"busy", b"stale"
 _DOOR_FD = 3
+_MOST_NAMELESS = 256 << 20  # a fork's server keeps them in its memory
 _MADE_BY_US = (b"/run/", b"/etc/")  # each state folder has its own copy of these, with its own times
 
 
@@ -68,6 +69,7 @@ def _stamp(path: bytes) -> list[int] | None:
 def save(shares: list[Share], table: IO[bytes]) -> None:
     """A line for each handle. A file that has no name is in no snapshot, so its bytes follow its line."""
     stored: dict[tuple[int, int], int] = {}
+    room = _MOST_NAMELESS
     for place, share in enumerate(shares):
         # A handle that can read comes first, since it supplies the bytes.
         for number, handle in sorted(share.handles.items(), key=lambda item: item[1].flags & os.O_WRONLY):
@@ -81,6 +83,10 @@ def save(shares: list[Share], table: IO[bytes]) -> None:
                 is_new = (key := (info.st_dev, info.st_ino)) not in stored
                 row["nameless"] = stored.setdefault(key, len(stored))
                 row["size"] = info.st_size if is_new and not handle.flags & os.O_WRONLY else 0
+            if (room := room - row["size"]) < 0:
+                raise OSError(
+                    0, f"deleted files that are still open hold over {_MOST_NAMELESS >> 20}MiB; close them"
+                )
             table.write(json.dumps(row).encode() + b"\n")
             for offset in range(0, row["size"], LARGEST_MESSAGE):
                 table.write(os.pread(handle.fd, LARGEST_MESSAGE, offset))

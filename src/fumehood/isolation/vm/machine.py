@@ -26,7 +26,7 @@ from fumehood.record.home import building, remove_tree
 from fumehood.text import one_line
 
 _HOST_THREADS = 128  # of QEMU and the file server
-_BOOT_SECONDS = 600
+_BOOT_SECONDS, _STOP_SECONDS = 600, 10
 _EMULATED_SLOWNESS = 10
 _LAST_WRITES_SECONDS = 3
 
@@ -171,7 +171,7 @@ class VmMachine(ProcessMachine):
         for node in self._kvm_device():
             devices[2:2] = layout.device(node, qemu.KVM)
         arguments = layout.confined(with_interpreter([]), {plan.KIT: self._kit}, (), devices)
-        arguments += [summon.PYTHON, "-I", "-S", "-c", qemu.RECEIVE, self._qemu]
+        arguments += [summon.PYTHON, "-I", "-S", "-c", qemu.RECEIVE, str(self._ceiling().memory), self._qemu]
         arguments += qemu.arguments(self._hardware, restoring=memory is not None)
         self._running = await self._confine(layout, arguments, "code")
         self._monitor = monitor = qemu.Monitor()
@@ -279,7 +279,7 @@ class VmMachine(ProcessMachine):
 
     async def stop(self, compartment: Compartment) -> None:
         if self._running:
-            await self._line.stop(compartment, _BOOT_SECONDS)
+            await self._line.stop(compartment, _STOP_SECONDS * self.slowness)
 
     async def destroy(self) -> None:
         if self._running and self._is_counting:  # a process that ends writes out the files that it has mapped

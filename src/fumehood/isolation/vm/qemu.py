@@ -25,7 +25,9 @@ _FIRST_FD = 10  # the monitor, the three ports, and a saved machine
 _LONGEST_ANSWER = 1 << 20
 
 # Only a door reaches a compartment, so this takes QEMU's descriptors from it. The console joins the errors.
-RECEIVE = f"""import _socket, fcntl, os, sys
+# Its first argument bounds the one file that QEMU is given to write.
+RECEIVE = f"""import _socket, fcntl, os, resource, sys
+resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv.pop(1)),) * 2)
 door = _socket.socket(fileno=3)
 fds = memoryview(door.recvmsg(1, 64)[1][0][2]).cast("i")
 for number, fd in enumerate([fcntl.fcntl(fd, fcntl.F_DUPFD, 30) for fd in fds], {_FIRST_FD}): os.dup2(fd, number)
