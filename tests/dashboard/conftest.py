@@ -5,21 +5,20 @@ import pytest
 from support import chromium as owners
 
 from fumehood.dashboard.app import Dashboard
-from fumehood.gateway import own_ports
 
 chromium = owners.chromium
 
 
 @pytest.fixture
 def dashboard(state):
-    with Dashboard(own_ports.listen(0)) as dashboard:
+    with Dashboard() as dashboard:
         yield dashboard
 
 
 @pytest.fixture
 def api(dashboard):
     headers = {"Authorization": f"Bearer {dashboard.token}"}
-    with httpx2.Client(base_url=f"{dashboard.origin}/api/", headers=headers, timeout=60) as client:
+    with httpx2.Client(base_url=f"{dashboard.address}/api/", headers=headers, timeout=60) as client:
         yield client
 
 

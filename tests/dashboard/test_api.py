@@ -24,7 +24,7 @@ def test_every_route_wants_the_token_and_only_in_its_header(dashboard, api):
     assert len(routes) > 15
     token = dashboard.token
     headers = {"Cookie": f"token={token}", "Authorization": "Bearer wrong"}
-    with httpx2.Client(base_url=dashboard.origin, headers=headers, params={"token": token}) as stranger:
+    with httpx2.Client(base_url=dashboard.address, headers=headers, params={"token": token}) as stranger:
         assert {stranger.request(*route).status_code for route in routes} == {401}
         replies = [stranger.get(path) for path in ("/", "/static/main.js", "/static/%2e%2e/app.py")]
     replies.append(api.get("overview"))
@@ -39,27 +39,28 @@ def test_other_names_and_other_sites_get_nothing_even_with_the_token(dashboard, 
         {"Host": "rebound.test:4477"},
         {"Host": "localhost.rebound.test"},
         {"Origin": "http://127.0.0.1:1"},
+        {"Host": "fumehood-0123456789abcdef.localhost"},
         {"Origin": "null"},
         {"Sec-Fetch-Site": "same-site"},
         {"Sec-Fetch-Site": "cross-site"},
     ]
-    for url in ("overview", dashboard.origin):
+    for url in ("overview", dashboard.address):
         assert {api.get(url, headers=each).status_code for each in strangers} == {403}
-        assert api.get(url, headers={"Origin": dashboard.origin, "Sec-Fetch-Site": "same-origin"}).is_success
+        assert api.get(url, headers={"Origin": dashboard.address, "Sec-Fetch-Site": "same-origin"}).is_success
 
 
 @given(st.text(), st.text(st.characters(max_codepoint=255)))
 def test_no_path_of_the_api_is_open_to_a_guess(path, guess):
     headers = Headers({"host": "localhost:4477", "authorization": f"Bearer {guess}"})
-    assert refusal(f"/api/{path}", headers, "the-real-token")[0] == 401
+    assert refusal(f"/api/{path}", headers, "fumehood-1.localhost", "the-real-token")[0] == 401
 
 
 def test_no_sandbox_reaches_it_even_with_the_port_listed(dashboard):
-    port = int(dashboard.origin.rpartition(":")[2])
+    port = int(dashboard.address.rpartition(":")[2])
     with Sandbox(host_port=[port]) as box:
-        assert box.exec(f"curl -s {dashboard.origin}").exit_code
+        assert box.exec(f"curl -s {dashboard.address}").exit_code
         assert "fumehood itself listens" in box.refusals()[0].reason
-    assert "<title>fumehood" in httpx2.get(dashboard.origin).text
+    assert "<title>fumehood" in httpx2.get(dashboard.address).text
     assert f"cannot listen on port {port}" in cli("dashboard", "--port", port).stderr
 
 

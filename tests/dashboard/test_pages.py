@@ -13,7 +13,6 @@ from fumehood import Sandbox
 from fumehood.dashboard.app import Dashboard
 from fumehood.dashboard.chat import chat_routes
 from fumehood.errors import HeldError
-from fumehood.gateway import own_ports
 from fumehood.record.log import Log
 from fumehood.record.store import Store
 
@@ -180,7 +179,7 @@ def test_a_hundred_thousand_events_make_few_elements_and_all_can_be_reached(dash
 
 
 def test_with_no_token_or_no_such_run_the_page_says_what_to_do(dashboard, tab):
-    tab.goto(dashboard.origin)
+    tab.goto(dashboard.address)
     expect(tab.get_by_text("Open the link that fumehood printed")).to_be_visible()
     tab.goto(dashboard.link("runs/abc"))
     expect(tab.get_by_text("There is no run 'abc'")).to_be_visible()
@@ -188,6 +187,25 @@ def test_with_no_token_or_no_such_run_the_page_says_what_to_do(dashboard, tab):
     expect(tab.locator(".notice")).to_contain_text("Writes are frozen")
     press(tab, "Lift the freeze")
     expect(tab.locator(".notice")).to_have_count(0)
+
+
+def test_a_service_worker_of_a_sandbox_that_had_its_port_is_not_in_its_way(state, tab):
+    worker = "onfetch = (event) => event.respondWith(new Response('the worker answers'))"
+    with Sandbox() as box:
+        box.files.write("worker.js", worker)
+        box.spawn("python3 -m http.server 8000")
+        box.wait_for_port(8000)
+        port = box.publish(8000, 0)
+        for name in ("127.0.0.1", "localhost"):
+            tab.goto(f"http://{name}:{port}/")
+            tab.evaluate(
+                "navigator.serviceWorker.register('worker.js').then(() => navigator.serviceWorker.ready)"
+            )
+    with Dashboard(port) as dashboard:
+        tab.goto(dashboard.address)
+        expect(tab.get_by_text("the worker answers")).to_be_visible()
+        tab.goto(dashboard.link())
+        expect(tab.locator(".runs .what > a")).to_have_count(1)
 
 
 def test_the_chat_saves_a_tool_and_asks_inline(state, net, shop, model, tab):
@@ -198,7 +216,7 @@ def test_the_chat_saves_a_tool_and_asks_inline(state, net, shop, model, tab):
         Call("call_service", {"service": "shop", "operation": "POST /prices", "json": {"price": 12}}),
         "The price is now 12. " + HOSTILE,
     )
-    with Dashboard(own_ports.listen(0), [chat_routes(lambda: policy, {"model": model.use()})]) as dashboard:
+    with Dashboard(0, [chat_routes(lambda: policy, {"model": model.use()})]) as dashboard:
         tab.goto(dashboard.link("chat"))
         expect(tab.get_by_text("It can use shop")).to_be_visible()
         tab.get_by_label("Your question").fill("Set the price to 12")

@@ -19,7 +19,6 @@ from websockets.sync.client import connect
 
 from fumehood import Sandbox, UsageError
 from fumehood.dashboard.app import Dashboard
-from fumehood.gateway import own_ports
 
 RUNS = int(os.environ.get("FUMEHOOD_TEST_TOOL_RUNS", "30"))  # the long form is 200
 PAGE = {"runner": "page"}
@@ -65,8 +64,8 @@ def test_only_its_own_page_with_the_token_is_given_runs_and_it_cannot_approve(op
     tab = open_runner(tools)
     held = pool.submit(run, "await api.call('shop', 'POST /prices')")
     assert soon(box.approvals, 60)
-    with Dashboard(own_ports.listen(0)) as dashboard:
-        answer = f"{dashboard.origin}/api/runs/{box.id}/approvals/{box.approvals()[0].id}"
+    with Dashboard() as dashboard:
+        answer = f"{dashboard.address}/api/runs/{box.id}/approvals/{box.approvals()[0].id}"
         assert (
             tab.evaluate("(url) => fetch(url, {mode: 'no-cors'}).catch(() => 'blocked')", answer) == "blocked"
         )

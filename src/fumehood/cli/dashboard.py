@@ -9,7 +9,6 @@ import click
 from fumehood.cli.flags import chosen_policy, project_folder
 from fumehood.cli.output import say
 from fumehood.errors import UsageError
-from fumehood.gateway import own_ports
 
 PORT = 4477
 
@@ -34,7 +33,7 @@ def dashboard_command(port: int, policy: str | None, **flags: Any) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda *_: stopped.set())
-    with Dashboard(own_ports.listen(port), [chat]) as dashboard:
+    with Dashboard(port, [chat]) as dashboard:
         say(f"the dashboard is at {dashboard.link()}")
         say("whoever has that link can approve. Ctrl-C ends the dashboard, and leaves other runs going")
         stopped.wait()
@@ -45,10 +44,10 @@ def beside_this_command() -> None:
     from fumehood.dashboard.app import Dashboard
 
     try:
-        listener = own_ports.listen(PORT)
+        dashboard = Dashboard(PORT)
     except UsageError:
-        listener = own_ports.listen(0)
+        dashboard = Dashboard()
     context = click.get_current_context()
-    dashboard = context.with_resource(Dashboard(listener))
+    context.with_resource(dashboard)
     context.call_on_close(dashboard.linger)
     say(f"watch this run at {dashboard.link('this')}")

@@ -1,7 +1,6 @@
 """Puts the dashboard together, and serves it from a thread."""
 
 import secrets
-import socket
 import threading
 import time
 from collections.abc import Sequence
@@ -20,6 +19,7 @@ from fumehood.dashboard.owners import Owners
 from fumehood.dashboard.replies import Reply
 from fumehood.dashboard.runs import control_routes, overview_routes, record_routes
 from fumehood.errors import FumehoodError, RecordError
+from fumehood.gateway.own_origin import OwnOrigin
 from fumehood.record.control import is_watched
 from fumehood.sandbox.runs import open_store
 from fumehood.workflows.saved_tools.library import ToolLibrary
@@ -54,14 +54,15 @@ def make_app(more: Sequence[APIRouter] = ()) -> FastAPI:
 
 
 class Dashboard:
-    """Serves on a socket from `own_ports.listen`, within a `with` block. Its token ends with it."""
+    """Serves within a `with` block. Its token and its name end with it. Port 0 takes a free one."""
 
-    def __init__(self, listener: socket.socket, more: Sequence[APIRouter] = ()) -> None:
+    def __init__(self, port: int = 0, more: Sequence[APIRouter] = ()) -> None:
         self.token = secrets.token_urlsafe(24)
-        self.origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        self._listener = listener
+        app = make_app(more)
+        self._own = own = OwnOrigin("fumehood", port, "choose another with --port")
+        self.address = f"http://127.0.0.1:{own.port}"  # for programs, not all of which can look up its name
         config = uvicorn.Config(
-            guarded(make_app(more), self.token),
+            guarded(app, own.name, self.token),
             ws="none",
             log_config=None,
             log_level="error",
@@ -71,11 +72,11 @@ class Dashboard:
             timeout_graceful_shutdown=5,
         )
         self._server = uvicorn.Server(config)
-        self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
+        self._thread = threading.Thread(target=self._server.run, args=(own.listeners,), daemon=True)
 
     def link(self, page: str = "") -> str:
         """The token is in the fragment, which a browser sends to no server."""
-        return f"{self.origin}/#/{page}?token={self.token}"
+        return f"http://{self._own.host}/#/{page}?token={self.token}"
 
     def linger(self) -> None:
         """Let an open page see how the run ended."""
@@ -89,4 +90,4 @@ class Dashboard:
     def __exit__(self, *_: object) -> None:
         self._server.should_exit = True
         self._thread.join()
-        self._listener.close()
+        self._own.close()

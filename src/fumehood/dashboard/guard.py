@@ -20,16 +20,16 @@ _HEADERS = [
     (b"cross-origin-resource-policy", b"same-origin"),
     (b"cache-control", b"no-store"),
 ]
-_OUR_NAMES = r"(127\.0\.0\.1|localhost)(:[0-9]{1,5})?"  # any port, for `ssh -L`
+_PORT = r":[0-9]{1,5}\Z"  # any will do, for `ssh -L`
 _PUBLIC = r"/|/static/[a-z-]+\.(js|css|svg)"  # the page itself, which holds no data
 _LARGEST_REQUEST = 256 << 10
 
 
-def refusal(path: str, headers: Headers, token: str) -> tuple[int, str] | None:
+def refusal(path: str, headers: Headers, name: str, token: str) -> tuple[int, str] | None:
     """A published port is the same site as ours, so only the same origin will do."""
     host = headers.get("host", "")
-    if not re.fullmatch(_OUR_NAMES, host):
-        return 403, "the dashboard answers only as 127.0.0.1 or localhost"
+    if re.sub(_PORT, "", host) not in (name, "127.0.0.1", "localhost"):
+        return 403, "this is not the dashboard's name, or no longer; open the link that fumehood printed"
     is_ours = headers.get("sec-fetch-site", "none") in ("none", "same-origin")
     if not is_ours or headers.get("origin", f"http://{host}") != f"http://{host}":
         return 403, "the dashboard does not answer other sites; paste its link into the address bar"
@@ -41,7 +41,7 @@ def refusal(path: str, headers: Headers, token: str) -> tuple[int, str] | None:
     return None
 
 
-def guarded(app: ASGIApp, token: str) -> ASGIApp:
+def guarded(app: ASGIApp, name: str, token: str) -> ASGIApp:
     """Around the whole app, so that no route, and no error page, can go without."""
 
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
@@ -50,7 +50,9 @@ def guarded(app: ASGIApp, token: str) -> ASGIApp:
                 message["headers"] = [*message.get("headers", ()), *_HEADERS]
             await send(message)
 
-        refused = refusal(scope["path"], Headers(scope=scope), token) if scope["type"] == "http" else None
+        refused = (
+            refusal(scope["path"], Headers(scope=scope), name, token) if scope["type"] == "http" else None
+        )
         answer = JSONResponse({"error": refused[1]}, refused[0]) if refused else app
         await answer(scope, receive, strictly)
 

@@ -1,16 +1,10 @@
-"""Serves the runner page to the owner's own browser. It can be handed runs, and do nothing else.
-
-Its name is drawn at random below localhost. So it shares no cookie with a published port, and no page that a
-sandbox once served on the same port can have left a service worker in its way.
-"""
+"""Serves the runner page to the owner's own browser. It can be handed runs, and do nothing else."""
 
 import asyncio
 import contextlib
-import errno
 import hmac
 import re
 import secrets
-import socket
 import time
 
 import msgspec
@@ -18,8 +12,7 @@ from websockets.asyncio.server import Server, ServerConnection, serve
 from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
 
-from fumehood.errors import UsageError
-from fumehood.gateway import own_ports
+from fumehood.gateway.own_origin import OwnOrigin
 from fumehood.workflows.saved_tools.workers import (
     LONGEST_MESSAGE,
     WorkerPage,
@@ -33,29 +26,15 @@ _GREETING_SECONDS = 10
 _LARGEST_FRAME = 4 * LONGEST_MESSAGE  # the page counts characters, and escapes them once more
 
 
-def _listen(port: int) -> list[socket.socket]:
-    """Browsers try ::1 first for such a name, so nobody else may be listening there."""
-    first = own_ports.listen(port, remedy="choose another for the runner page")
-    port = first.getsockname()[1]
-    try:
-        return [first, socket.create_server(("::1", port), family=socket.AF_INET6)]
-    except OSError as error:
-        if error.errno != errno.EADDRINUSE:
-            return [first]
-        first.close()
-        raise UsageError(f"port {port} of ::1 is in use; try again, or choose another") from None
-
-
 class RunnerServer:
     def __init__(self, run: str, port: int = 0) -> None:
-        self._listeners = _listen(port)
-        self.port: int = self._listeners[0].getsockname()[1]
+        self._origin = OwnOrigin("runner", port, "choose another for the runner page")
         self.token = secrets.token_urlsafe(32)
         self.pages: list[WorkerPage] = []
         self.empty_since = time.monotonic()
         self.arrival = asyncio.Event()
         self._run = run
-        self._host = f"runner-{secrets.token_hex(8)}.localhost:{self.port}"
+        self._host = self._origin.host
         self._servers: list[Server] = []
         self.url = f"http://{self._host}/#{self.token}"
         self._markup = source("runner.html").replace("HOST", host_script(), 1)
@@ -68,7 +47,7 @@ class RunnerServer:
         )
 
     async def start(self) -> None:
-        for listener in self._listeners:
+        for listener in self._origin.listeners:
             self._servers.append(
                 await serve(
                     self._serve,
@@ -84,8 +63,7 @@ class RunnerServer:
     def close(self) -> None:
         for server in self._servers:
             server.close(reason="The run has ended. You can close this tab.")
-        for listener in self._listeners:
-            listener.close()
+        self._origin.close()
 
     def _screen(self, connection: ServerConnection, request: Request) -> Response | None:
         if request.headers.get_all("Host") != [self._host]:
