@@ -19,8 +19,12 @@ def _title(plan: Plan, flags: dict[str, Any]) -> str:
     return flags.get("title") or (f"testmd {plan.test}" if plan.test else f"run {plan.title}")
 
 
+def flags_for(plan: Plan, flags: dict[str, Any]) -> dict[str, Any]:
+    return _flags(plan, flags | {"title": _title(plan, flags)})
+
+
 def alone(plan: Plan, flags: dict[str, Any]) -> AsyncSandbox:
-    return AsyncSandbox(plan.policy, **_flags(plan, flags | {"title": _title(plan, flags)}))
+    return AsyncSandbox(plan.policy, **flags_for(plan, flags))
 
 
 def kind_of(plan: Plan) -> str:

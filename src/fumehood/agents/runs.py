@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any, Unpack, cast
@@ -30,6 +30,7 @@ from fumehood.threads import offload
 
 MAX_STEPS = 30
 _MOST_AT_ONCE = 64
+Elsewhere = Callable[[Plan, Manner, dict[str, Any]], Awaitable[RunResult]]  # such as `Fleet.carry_out`
 
 
 class LoopOptions(Options, ModelOptions, total=False):
@@ -133,6 +134,7 @@ async def _run_all(
     flags: dict[str, Any],
     at_once: int,
     tell: Callable[[RunResult], object],
+    elsewhere: Elsewhere | None,
 ) -> list[RunResult]:
     """Kind by kind, so that only a few pools are open at a time."""
     results = {path: each for path, each in plans.items() if isinstance(each, RunResult)}
@@ -150,8 +152,11 @@ async def _run_all(
             try:
                 if any(each.summary == STOPPED for each in results.values()):
                     raise SandboxError("it was not run, since another test was stopped")
-                results[path] = await carry_out(
-                    kinds[kind][path], manner, supplies[kind].box(kinds[kind][path])
+                chosen = kinds[kind][path]
+                results[path] = await (
+                    elsewhere(chosen, manner, boxes.flags_for(chosen, flags))
+                    if elsewhere
+                    else carry_out(chosen, manner, supplies[kind].box(chosen))
                 )
             except FumehoodError as error:
                 results[path] = _broken(path, error)
@@ -173,6 +178,7 @@ async def run_tests(
     junit: StrPath | None = None,
     result_path: StrPath | None = None,
     on_result: Callable[[RunResult], object] | None = None,
+    elsewhere: Elsewhere | None = None,
     **options: Unpack[RunOptions],
 ) -> SuiteResult:
     """Files, or folders with `*_test.md` files below them. Each test has a sandbox and a job of its own."""
@@ -186,7 +192,7 @@ async def run_tests(
         raise UsageError("there is no *_test.md file there; check the path")
     # All of them first, so that no question about trust comes in the middle of a run.
     plans = {path: await offload(_planned, path, given) for path in _shard(found, shard)}
-    results = await _run_all(plans, manner, flags, at_once, on_result or (lambda _: None))
+    results = await _run_all(plans, manner, flags, at_once, on_result or (lambda _: None), elsewhere)
     suite = SuiteResult(results, round((time.monotonic() - started) * 1000))
     await offload(reports.write, suite, result_path, junit, artifacts)
     return suite

@@ -7,11 +7,13 @@ user or the state folder; the kernel drops one with its process; and no sandbox 
 import contextlib
 import errno
 import socket
+from collections.abc import Callable
 from ipaddress import IPv6Address, ip_address
 
 from fumehood.errors import UsageError
 
 _BACKLOG = 1024
+fences: list[Callable[[str, int], bool]] = []  # more that counts as ours, such as a fleet's machines
 
 
 def _mark(port: int) -> str:
@@ -55,7 +57,7 @@ def _is_marked(port: int) -> bool:
         return probe.connect_ex(_mark(port)) != errno.ECONNREFUSED
 
 
-def _is_here(address: str) -> bool:
+def is_here(address: str) -> bool:
     """Only this machine's addresses can be bound. The routing table would miss 127.0.0.2 and second addresses."""
     parsed = ip_address(address)
     if isinstance(parsed, IPv6Address) and parsed.ipv4_mapped:
@@ -70,4 +72,4 @@ def _is_here(address: str) -> bool:
 
 def is_own_port(address: str, port: int) -> bool:
     """No packet is sent. In doubt, it is ours."""
-    return _is_marked(port) and _is_here(address)
+    return (_is_marked(port) and is_here(address)) or any(fence(address, port) for fence in fences)

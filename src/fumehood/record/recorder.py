@@ -1,7 +1,7 @@
 """A live run's log, on the event loop: decides when events must reach the disk."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fumehood.errors import FumehoodError, LimitError, RecordError
@@ -10,6 +10,8 @@ from fumehood.threads import offload
 
 _BATCH_SECONDS = 0.02
 MOST_BYTES = 2 << 30  # about five million requests
+# Each puts a run's events where they outlive this machine, or raises RecordError. A fleet's node adds one.
+copiers: list[Callable[[Log], Awaitable[None]]] = []
 
 
 class Recorder:
@@ -46,6 +48,12 @@ class Recorder:
         """For an action with consequences outside: it survives a power cut."""
         self.commit(event, **fields)
         await offload(self.log.store.database.sync)
+        try:
+            for copy in copiers:
+                await copy(self.log)
+        except RecordError as error:
+            self._on_failure(error)
+            raise
 
     def detach(self) -> None:
         """The log, with whatever still waits in it, passes to whoever closes the run."""

@@ -166,9 +166,11 @@ class Registry:
         except UsageError as error:
             raise PolicyError(str(error)) from None
 
-    async def create(self, tenant: str, order: Order, *, idle: float | None = None) -> Hosted:
+    async def create(
+        self, tenant: str, order: Order, *, idle: float | None = None, box: AsyncSandbox | None = None
+    ) -> Hosted:
         """Raises QuotaError if there is no room. `idle` is for a front that keeps its own clock."""
-        box = self._build(tenant, order)
+        box = box or self._build(tenant, order)
         async with contextlib.AsyncExitStack() as held:
             await held.enter_async_context(self.place(tenant))
             held.push_async_callback(box.close)

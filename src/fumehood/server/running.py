@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from fumehood.errors import UsageError
 from fumehood.gateway import own_ports
@@ -36,12 +37,17 @@ class Running(Bound):
     """Serves, on the sandboxes' loop, for as long as its `with` block lasts."""
 
     def __init__(
-        self, service: Service, host: str = "127.0.0.1", port: int = 0, tls: Tls | None = None
+        self,
+        service: Service,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        tls: Tls | None = None,
+        app: ASGIApp | None = None,
     ) -> None:
         super().__init__()
         self.service = service
         config = uvicorn.Config(
-            create_app(service),
+            app or create_app(service),
             log_config=None,
             access_log=False,
             proxy_headers=False,

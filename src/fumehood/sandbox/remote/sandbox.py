@@ -62,7 +62,10 @@ class RemoteSandbox(Proxy, AsyncSandbox):
             raise UsageError("a server has its own backend; leave that out")
         self._settings = settings = options.settings(policy, flags)
         self._order = ordering.order(policy, settings, flags, has_project=workspace is not None)
-        super().__init__(line := Line(Connection(server, token), settings.policy), "")
+        self._join(Line(Connection(server, token), settings.policy), workspace)
+
+    def _join(self, line: Line, workspace: StrPath | None) -> None:
+        super().__init__(line, "")
         self._session = cast(Session, line)
         self._ask = line.connection.ask
         self._keeping = Keeping(line, None if workspace is None else os.fspath(workspace), settings.owner)
