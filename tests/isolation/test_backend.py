@@ -58,6 +58,23 @@ def test_signals(box):
     assert box.exec("kill -SEGV $$").exit_code == 139
 
 
+def test_kill_ends_one_command_with_all_that_it_started(box):
+    def has_stray():
+        return "stray" in box.exec("cat /proc/[0-9]*/cmdline").stdout
+
+    bystander = box.spawn("sleep 100")
+    process = box.spawn("setsid env -i sh -c 'sleep 100; :' str''ay & sleep 100")
+    assert soon(has_stray, 60)
+    assert process.kill().exit_code == 137
+    assert (soon(lambda: not has_stray(), 60), bystander.exit_code) == (True, None)
+
+
+def test_a_commands_own_disk_limit(box):
+    write = 'python3 -c \'import time; open("f", "wb").write(bytes({} << 20)); time.sleep({})\''
+    assert box.exec(write.format(1, 0.3), limits={"disk": "8MiB"}).exit_code == 0
+    assert box.exec(write.format(16, 60), limits={"disk": "8MiB"}).limit == "disk"
+
+
 def test_files(box):
     data = random.Random(3).randbytes(100 << 20)
     box.files.write("deep/er/blob", data)

@@ -1,10 +1,13 @@
 """Choosing a tier: the minimum, and no fall-back."""
 
+import subprocess
+
 import pytest
 from support.serving import serving
 from support.shell import ok
 
 from fumehood import HostError, Policy, PolicyError, Pool, Sandbox
+from fumehood.sandbox import gitbox
 from fumehood.server.narrowing import narrowed
 
 
@@ -68,3 +71,13 @@ def test_a_servers_sandbox_is_paused_and_copied(tier):
             snapshot = box.snapshot(memory=True)
         with Sandbox(snapshot=snapshot, **served.options()) as copy:
             assert copy.python("x + 1").text == "42"
+
+
+@pytest.mark.by_name
+def test_a_runs_commits_are_checked_on_its_own_tier(tier, project, monkeypatch):
+    subprocess.run("git init -q && git add . && git commit -qm one", shell=True, check=True)
+    asked = []
+    monkeypatch.setattr(gitbox, "Policy", lambda **given: asked.append(given["isolation"]) or Policy(**given))
+    with Sandbox(workspace=project, **tier.options) as box:
+        ok(box, "echo two > app.txt && git commit -qam two")
+        assert (len(box.apply().branches), asked) == (1, [tier.name])

@@ -45,5 +45,6 @@ def own_memory(proc: int, pid: int, resident: int) -> int:
 
 def written(proc: int, pid: int) -> int:
     """The kernel does not count what goes to a 9P server. There all that is written counts, pipes included."""
-    is_served = b" /run/fumehood 9p " in _read(proc, os.getpid(), "mounts")
+    mounts = _read(proc, os.getpid(), "mounts")
+    is_served = b" /run/fumehood 9p " in mounts or b"none / 9p " in mounts  # in a VM, or in gVisor
     return _field(_read(proc, pid, "io"), b"wchar" if is_served else b"write_bytes") or 0

@@ -1,6 +1,7 @@
 """A sandbox's changes so far, or as they were kept."""
 
 import asyncio
+import functools
 import os
 import tempfile
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
@@ -52,7 +53,7 @@ def _bring_home(kept: Kept, chosen: list[Change], options: ApplyOptions) -> Appl
     if not chosen and kept.run.changes != "pending":
         return Applied()
     with_commits = options.get("commits", True)
-    arrivals = kept.arrivals(_git_sandbox) if with_commits else []
+    arrivals = kept.arrivals(functools.partial(_git_sandbox, kept)) if with_commits else []
     commits_wait = not with_commits and bool(kept.waiting_commits())
     markers = options.get("markers", False)
     return _applied(Homecoming(kept).apply(chosen, arrivals, markers=markers, commits_wait=commits_wait))
@@ -60,7 +61,11 @@ def _bring_home(kept: Kept, chosen: list[Change], options: ApplyOptions) -> Appl
 
 def added_by_commits(kept: Kept) -> list[Addition]:
     """All text that the waiting commits add, also what a later one removes. With any, it starts a sandbox."""
-    return [addition for arrival in kept.arrivals(_git_sandbox) for addition in arrival.additions]
+    return [
+        addition
+        for arrival in kept.arrivals(functools.partial(_git_sandbox, kept))
+        for addition in arrival.additions
+    ]
 
 
 def undo_run(kept: Kept, skip: Sequence[str] = ()) -> Applied:
@@ -76,10 +81,12 @@ def _applied(outcome: Outcome) -> Applied:
     return Applied(sorted(plan.edits), plan.merged, plan.marked, plan.followed, branches, outcome.notes)
 
 
-def _git_sandbox(mounts: Mapping[str, str]) -> AbstractContextManager[Runner]:
+def _git_sandbox(kept: Kept, mounts: Mapping[str, str]) -> AbstractContextManager[Runner]:
+    """On the run's own tier, since its commits are as hostile as it was. A server's run had none on this host."""
     from fumehood.sandbox.gitbox import git_sandbox
 
-    return git_sandbox(mounts)
+    start = next(kept.store.events(kept.run, "run.start"), {})
+    return git_sandbox(mounts, start["isolation"] if "mechanism" in start else "process")
 
 
 class FinishedRun:

@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 
 from fumehood.errors import WorkspaceError
-from fumehood.isolation.backend import BootSpec, Machine, Volume
-from fumehood.isolation.process.machine import ProcessBackend
+from fumehood.isolation.backend import Backend, BootSpec, Machine, Volume
+from fumehood.isolation.tiers import backend_for
 from fumehood.policy.model import Policy
 from fumehood.sandbox.blocking import Sandbox
 from fumehood.sandbox.runs import open_store
@@ -15,8 +15,11 @@ from fumehood.text import one_line
 from fumehood.workspace.bundles import LARGEST, Runner
 
 
-class _MountsAsLayers(ProcessBackend):
+class _MountsAsLayers(Backend):
     """Started by root, a sandbox cannot read a private folder through a read-only mount; through a layer it can."""
+
+    def __init__(self, tier: str) -> None:
+        self._backend = backend_for(tier)
 
     def prepare(self, spec: BootSpec) -> Machine:
         volumes = tuple(
@@ -25,11 +28,11 @@ class _MountsAsLayers(ProcessBackend):
             else each
             for number, each in enumerate(spec.volumes)
         )
-        return super().prepare(dataclasses.replace(spec, volumes=volumes))
+        return self._backend.prepare(dataclasses.replace(spec, volumes=volumes))
 
 
 @contextlib.contextmanager
-def git_sandbox(mounts: Mapping[str, str]) -> Iterator[Runner]:
+def git_sandbox(mounts: Mapping[str, str], tier: str = "process") -> Iterator[Runner]:
     """It is fumehood's own plumbing, so it neither stays in the record nor pushes a run out of it."""
 
     def run(argv: Sequence[str], stdin: bytes) -> bytes:
@@ -39,10 +42,13 @@ def git_sandbox(mounts: Mapping[str, str]) -> Iterator[Runner]:
         return result.stdout_bytes
 
     policy = Policy(
+        isolation=tier,
         workspace={"mounts": [{"source": source, "target": target} for target, source in mounts.items()]},
         record={"content": False, "keep": {"runs": 10**6, "size": 1 << 50}},
     )
-    box = Sandbox(policy, backend=None if os.geteuid() else _MountsAsLayers(), title="check a run's commits")
+    box = Sandbox(
+        policy, backend=None if os.geteuid() else _MountsAsLayers(tier), title="check a run's commits"
+    )
     try:
         yield run
     finally:
