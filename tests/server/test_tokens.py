@@ -8,7 +8,7 @@ import pytest
 from support.serving import OWNERS_TOKEN, serving
 from support.shell import CANARY, events, ok, soon
 
-from fumehood import AccessError, FumehoodError, Sandbox, UsageError, erase_tenant
+from fumehood import AccessError, FumehoodError, Policy, Sandbox, UsageError, erase_tenant
 from fumehood.server import tokens
 
 
@@ -105,6 +105,35 @@ def test_to_run_is_not_to_approve(served, net):
         assert process.wait().stdout.startswith("a.test POST /write")
         assert client.post(address, json={"answer": "yes"}).status_code == 409
     assert approver.id in str(events(box, "approval.end"))
+
+
+def test_an_answer_to_a_run_of_another_process_names_its_token(served, net):
+    token, approver = served.service.tokens.issue("acme", ["approve"])
+    with (
+        Sandbox(served.service.settings.policy("acme"), tenant="acme") as box,
+        served.client(token) as client,
+    ):
+        process = box.spawn(f"curl -s -d x {net.a.url}/write")
+        (held,) = soon(lambda: client.get("/v1/approvals").json(), 60)
+        assert client.post(f"/v1/runs/{box.id}/approvals/{held['id']}", json={"answer": "no"}).is_success
+        process.wait()
+    assert [each["by"] for each in events(box, "approval.end")] == [f"token {approver.id}"]
+
+
+def test_a_tenants_runs_push_out_only_its_own(served):
+    keeping_one, store = Policy(record={"keep": {"runs": 1}}), served.service.store
+    served.service.settings.policies["busy"] = keeping_one
+    for tenant in ("quiet", "busy", "busy"):
+        Sandbox(**served.options(tenant)).close()
+    assert [len(store.runs(tenant)) for tenant in ("quiet", "busy")] == [1, 1]
+    with served.client(served.token("busy")) as client:
+        name = client.post("/v1/sandboxes").json()["id"]
+        client.put(f"/v1/sandboxes/{name}/project", content=bytes(10240))
+        client.post(f"/v1/sandboxes/{name}/close")
+        for status in (200, 404):  # its changes wait for the client, and only until it has them
+            Sandbox(**served.options("busy")).close()
+            assert client.get(f"/v1/runs/{name}").status_code == status
+            client.delete(f"/v1/runs/{name}/project")
 
 
 def test_tenants_see_nothing_of_each_other(served):

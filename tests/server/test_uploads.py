@@ -193,8 +193,8 @@ def test_any_event_can_be_read_back(state, kind, fields):
 def test_uploads_keep_to_their_own_dates_and_quota(served):
     assert [send(served, packed(id=digit * 12), "small").status_code for digit in "112"] == [200, 200, 429]
     assert send(served, packed({"event": {"type": "a", "b": "c" * (1 << 20)}}), "brief").status_code == 200
-    with Sandbox(Policy(record={"keep": {"runs": 1, "age": "1d"}})):
+    with Sandbox(Policy(record={"keep": {"runs": 1, "age": "1d"}}), tenant="small"):
         time.sleep(1.1)
-    assert sorted(run.tenant for run in open_store().runs()) == ["default", "small"]
+    assert sorted(run.tenant for run in open_store().runs()) == ["small", "small"]
     with served.client(served.token("acme", ["approve"])) as client:
         assert client.post("/v1/uploads", content=packed()).status_code == 403

@@ -20,6 +20,8 @@ from fumehood.text import one_line
 # A pool's sandbox is "warm" until it is handed out, and no listing shows it.
 Status = Literal["warm", "running", "finished", "failed", "timeout", "limit", "stopped", "killed"]
 ChangeState = Literal["none", "pending", "applied", "discarded"]
+UNFETCHED = "project-1.tar"  # a server's copy of the changes, until its client has them
+_UNFETCHED_SECONDS = 86400  # a client that has died never comes
 _PAGE = 1000
 _SHOWN = "status != 'warm' ORDER BY started DESC"
 
@@ -137,16 +139,22 @@ class Store:
             self.remove(run)
 
     def prune(self, keep: Keep, ending: str) -> None:
-        """Drop the runs that ended longest ago, past any cap. Live ones and those with pending changes stay."""
+        """Drop the runs that ended longest ago, past any cap. Live ones and those with pending changes stay.
+
+        Only those of the ending run's tenant count, or one tenant could push out another's record and work.
+        """
         oldest = time.time() - keep.age if keep.age else 0
         newer = "OVER (ORDER BY ended IS NULL DESC, ended DESC)"
         ranked = f"SELECT number, row_number() {newer} AS place, sum(size) {newer} AS total FROM runs"
-        ranked += " WHERE status != 'warm' AND expires IS NULL"
-        clause = f"""WHERE ended IS NOT NULL AND expires IS NULL AND changes != 'pending' AND number IN (
+        own = "expires IS NULL AND tenant = (SELECT tenant FROM runs WHERE id = ?4)"
+        ranked += f" WHERE status != 'warm' AND {own}"
+        clause = f"""WHERE ended IS NOT NULL AND {own} AND changes != 'pending' AND number IN (
             SELECT number FROM ({ranked}) AS ranked
-            WHERE place > ? OR total > ? UNION SELECT number FROM runs WHERE ended < ?) AND id != ?"""
+            WHERE place > ?1 OR total > ?2 UNION SELECT number FROM runs WHERE ended < ?3) AND id != ?4"""
         for run in self._select(clause, keep.runs, int(keep.size), oldest, ending):
-            self.remove(run)
+            is_recent = (run.ended or 0) > time.time() - _UNFETCHED_SECONDS
+            if not (is_recent and (self.artifacts(run.id) / UNFETCHED).exists()):
+                self.remove(run)
 
     def trust(self, path: str, digest: str) -> None:
         with self.database.writing() as db:

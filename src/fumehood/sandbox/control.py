@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 class _Request(msgspec.Struct):
     do: Literal["list", "answer", "stop", "status", "changes", "view", "take", "drive", "release"]
-    by: Literal["command line", "dashboard"] = "command line"
+    by: str = "command line"  # or the dashboard, or a token of the server's
     id: str = ""
     answer: Answer = "no"
     inputs: list[dict[str, Any]] = []

@@ -19,7 +19,7 @@ from fumehood.sandbox.remote import problems, wire
 from fumehood.sandbox.remote.problems import MalformedError, TooLargeError
 from fumehood.sandbox.remote.wire import Right
 from fumehood.server.registry import Hosted
-from fumehood.server.service import Service
+from fumehood.server.service import Service, hold
 from fumehood.server.tokens import Caller
 from fumehood.text import one_line
 from fumehood.threads import offload
@@ -39,7 +39,6 @@ _FAILURES = {
 }
 _REFERENCE = "#/components/schemas/{name}"
 _CHUNK = 1 << 20
-_SPARE = 16
 
 
 def refusal(error: FumehoodError, state: wire.State | None = None) -> Response:
@@ -83,6 +82,7 @@ async def content_of(request: Request, most: int, remedy: str) -> bytes:
         data += chunk
         if len(data) > most:
             raise TooLargeError(f"the request is over {Size(most)}; {remedy}")
+        hold(request, len(chunk))
     return bytes(data)
 
 
@@ -189,17 +189,14 @@ class Api:
         only_waits: bool = False,
         frees: bool = False,
     ) -> Callable[[H], H]:
-        """`place` is a method and a path. The token needs one of `rights`. `bytes` are streamed.
-
-        A route that `frees` ends other requests, so it is served even when they have used up the quota.
-        """
+        """`place` is a method and a path. The token needs one of `rights`. `bytes` are streamed."""
         method, path = place.split()
         status = 200 if gives else 204
 
         async def answer(handler: Handler, ask: Ask) -> Response:
             request = ask.request
             ask.held.enter_context(
-                self._service.counted(ask.tenant, only_waits=only_waits, spare=frees * _SPARE)
+                self._service.counted(request, ask.tenant, only_waits=only_waits, frees=frees)
             )
             ask.query = query and _query(request, query)
             if body is bytes:

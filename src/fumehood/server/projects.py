@@ -12,6 +12,7 @@ from fumehood.errors import WorkspaceError
 from fumehood.policy.packages import Locked
 from fumehood.policy.sections import CommandLimits
 from fumehood.policy.units import Size
+from fumehood.record.store import UNFETCHED
 from fumehood.sandbox import options
 from fumehood.sandbox.binding import needs_locks
 from fumehood.sandbox.changes import GuestTree
@@ -27,7 +28,6 @@ from fumehood.threads import offload
 from fumehood.wire import frames
 from fumehood.workspace.trees import HostTree, Tree
 
-_KEPT = "project-1.tar"
 _UNPACK = '[ -z "$IDENTITY" ] || printf %s "$IDENTITY" >> ~/.gitconfig; exec tar -x --no-same-owner -f -'
 
 
@@ -65,7 +65,7 @@ async def _unpack(session: Session, chunks: AsyncIterator[bytes], identity: str)
 def _keep(session: Session, baseline: Baseline) -> None:
     """However the sandbox has ended, and whether or not its client is still there."""
     assert session.run
-    kept = session.run.store.artifacts(session.run.id) / _KEPT
+    kept = session.run.store.artifacts(session.run.id) / UNFETCHED
     with contextlib.suppress(OSError):  # the client is told that there is nothing
         kept.parent.mkdir(parents=True, exist_ok=True)
         with (partial := kept.with_suffix(".part")).open("wb") as file:
@@ -93,11 +93,11 @@ async def _so_far(ask: Ask, hosted: Hosted) -> IO[bytes] | None:
 
 
 def _kept(ask: Ask) -> Path:
-    return ask.service.store.artifacts(own_run(ask).id) / _KEPT
+    return ask.service.store.artifacts(own_run(ask).id) / UNFETCHED
 
 
 def awaits_client(service: Service, ended: Hosted) -> bool:
-    return (service.store.artifacts(ended.id) / _KEPT).exists()
+    return (service.store.artifacts(ended.id) / UNFETCHED).exists()
 
 
 def add_routes(api: Api) -> None:

@@ -130,9 +130,12 @@ def _add_controls(api: Api) -> None:
     @api.route("POST /runs/{run}/approvals/{approval}", "approve", body=wire.Verdict, frees=True)
     async def answer_approval(ask: Ask) -> None:
         run, name, answer = own_run(ask), ask.path["approval"], ask.body.answer
+        by = f"token {ask.caller.id}"
         if hosted := hosted_run(ask):
-            hosted.box._session.boundary.desk.answer(name, answer, f"token {ask.caller.id}")
-        elif "approval" not in (reply := await _tell(ask, run.id, do="answer", id=name, answer=answer)):
+            hosted.box._session.boundary.desk.answer(name, answer, by)
+        elif "approval" not in (
+            reply := await _tell(ask, run.id, do="answer", id=name, answer=answer, by=by)
+        ):
             raise ApprovalError(reply.get("error", f"run {run.id} has ended, and its approvals with it"))
 
 

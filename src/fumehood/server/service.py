@@ -14,6 +14,16 @@ from fumehood.server.registry import Registry
 from fumehood.server.settings import Settings
 from fumehood.server.tokens import Caller, Tokens
 
+_SPARE = 16
+_HOLD = "fumehood.hold"
+_ALWAYS_HELD = 64 << 10  # so that stopping and answering work with the quota used up
+
+
+def hold(request: HTTPConnection, size: int) -> None:
+    """Count bytes that a request keeps in memory against its tenant's quota, until it has been answered."""
+    if count := request.scope.get(_HOLD):  # a webhook's has no tenant yet
+        count(size)
+
 
 class Service:
     def __init__(self, settings: Settings, owners_token: str) -> None:
@@ -24,6 +34,7 @@ class Service:
         settings.token_holders = self.tokens.holders
         self.registry = Registry(settings, self.home)
         self.requests: Counter[str] = Counter()  # by tenant, under way
+        self.buffered: Counter[str] = Counter()  # by tenant, their bytes in memory
         self.working = 0  # of those, the ones that a shutdown waits for
 
     def caller(self, request: HTTPConnection, *any_of: Right) -> Caller:
@@ -43,8 +54,23 @@ class Service:
                     hosted.end("the sandbox's token has expired, or was revoked")
 
     @contextlib.contextmanager
-    def counted(self, tenant: str, *, only_waits: bool = False, spare: int = 0) -> Iterator[None]:
-        if self.requests[tenant] >= (most := self.settings.tenant(tenant).max_requests) + spare:
+    def counted(
+        self, request: HTTPConnection, tenant: str, *, only_waits: bool = False, frees: bool = False
+    ) -> Iterator[None]:
+        """A request that `frees` ends others, so it is served even when they have used up the quota."""
+        terms, held = self.settings.tenant(tenant), 0
+
+        def count(size: int) -> None:
+            nonlocal held
+            if held + size > _ALWAYS_HELD and self.buffered[tenant] + size > terms.max_buffered:
+                raise QuotaError(
+                    f"{tenant}'s requests fill its quota of {terms.max_buffered} in memory; send less at once"
+                )
+            held += size
+            self.buffered[tenant] += size
+
+        request.scope[_HOLD] = count
+        if self.requests[tenant] >= (most := terms.max_requests) + frees * _SPARE:
             raise QuotaError(f"{tenant} has its quota of {most} requests under way; wait for some to end")
         self.requests[tenant] += 1
         self.working += not only_waits
@@ -52,4 +78,5 @@ class Service:
             yield
         finally:
             self.requests[tenant] -= 1
+            self.buffered[tenant] -= held
             self.working -= not only_waits

@@ -24,6 +24,7 @@ class Tenant(Section, frozen=True):
     min_isolation: Tier | None = None  # in place of the server's
     max_sandboxes: Count = 16  # running or queued
     max_requests: Count = 1024  # under way at once
+    max_buffered: Size = Size(512 << 20)  # of their bodies and files, in the server's own memory
     max_snapshots: _Amount = 100
     max_workspaces: _Amount = 20
     max_uploads: Size = Size(1 << 30)  # of all its uploaded runs together

@@ -3,18 +3,31 @@
 import asyncio
 import gzip
 import json
+import types
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.shell import soon
 
 from fumehood import Policy
 from fumehood.policy.actions import Action, State
 from fumehood.policy.decide import decide
+from fumehood.policy.units import Size
 from fumehood.server.e2b import files, wire
 from fumehood.server.e2b.network import Rules
 from fumehood.server.narrowing import narrowed
+from fumehood.server.settings import Tenant
 
+ECHO = """
+import http.server
+class Echo(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(bytes(self.headers))
+http.server.HTTPServer(("127.0.0.1", 8000), Echo).serve_forever()
+"""
 HOSTS = ["a.test", "x.a.test", "b.test", "c.test"]
 ENTRIES = st.none() | st.lists(st.sampled_from([*HOSTS, "*.a.test", "*", "0.0.0.0/0", "192.0.2.1/32"]))
 
@@ -25,7 +38,7 @@ def parsed(chunks):
             yield chunk
 
     async def collect():
-        return [each async for each in wire.messages(source(), dict)]
+        return [each async for each in wire.messages(types.SimpleNamespace(stream=source, scope={}), dict)]
 
     return asyncio.run(collect())
 
@@ -85,6 +98,46 @@ def test_a_sandboxs_token_is_needed_and_ends_with_the_tenants(served, opened):
         assert client.get("/health", headers={"X-Access-Token": wrong}).status_code == 401
     served.service.tokens.revoke(token_id)
     assert client.get("/health").status_code == 401
+
+
+def test_a_server_inside_gets_its_own_keys_and_no_token_of_the_servers(served, opened):
+    client, token = opened[0], served.token()
+    box = served.service.registry.find("acme", client.headers["E2b-Sandbox-Id"]).box
+    with served.client(token) as own:
+        own.post(f"/v1/sandboxes/{box.id}/spawn", json={"command": ["python3", "-c", ECHO]})
+        own.post(f"/v1/sandboxes/{box.id}/wait_for_port", json={"port": 8000, "timeout": 60})
+    for key, times in (("the-apps-own", 2), (token, 0)):
+        headers = {"E2b-Sandbox-Port": "8000", "Authorization": f"Bearer {key}", "X-API-Key": key}
+        reply = client.get("/", headers=headers)
+        assert (reply.status_code, reply.text.count(key)) == (200, times)
+
+
+def test_new_rules_leave_private_ports_private(served):
+    with served.client(None) as client:
+        client.headers["X-API-Key"] = served.token()
+        made = client.post("/sandboxes", json={}).json()
+        path, host = f"/sandboxes/{made['sandboxID']}", {"Host": f"8000-{made['sandboxID']}.{made['domain']}"}
+        assert "port is not open" in client.get("/", headers=host).text
+        for rules in ({"allowPublicTraffic": False}, {"denyOut": ["a.test"]}):
+            assert client.put(f"{path}/network", json=rules).status_code == 204
+            assert client.get(path).json()["network"]["allowPublicTraffic"] is False
+            assert client.get("/", headers=host).status_code == 401
+        client.delete(path)
+
+
+def test_a_tenant_cannot_fill_the_servers_memory(served, opened, monkeypatch):
+    client, service, data = opened[0], served.service, bytes(2 << 20)
+    calls = [
+        lambda: client.post(
+            "/files?path=f", content=gzip.compress(data), headers={"Content-Encoding": "gzip"}
+        ),
+        lambda: client.get("/files?path=f"),
+        lambda: client.post("/contexts", content=b"{}".ljust(len(data))),
+    ]
+    assert [call().status_code for call in calls] == [200] * 3
+    monkeypatch.setitem(service.settings.file.tenants, "acme", Tenant(max_buffered=Size(1 << 20)))
+    assert [call().status_code for call in calls] == [429] * 3
+    assert soon(lambda: not service.buffered["acme"])
 
 
 def test_making_a_sandbox_wants_the_right_to_run(served):

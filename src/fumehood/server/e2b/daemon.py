@@ -67,7 +67,7 @@ async def _rpc(found: Adapted, request: Request, method: str) -> Response:
         case "WatchDir":
             events = found.watchers.stream(await only_message(request, watching.Watch))
         case "StreamInput":
-            await found.commands.stream_input(messages(request.stream(), commands.Piece))
+            await found.commands.stream_input(messages(request, commands.Piece))
             events = _accepted()
         case _:
             raise unsupported(f"answer the call {method[:40]!r}", "see docs/e2b.md")

@@ -15,10 +15,13 @@ from starlette.responses import Response
 
 from fumehood.errors import FileError, MissingFileError
 from fumehood.isolation import backend
+from fumehood.policy.units import Size
 from fumehood.sandbox.asynchronous import AsyncSandbox
+from fumehood.sandbox.files import reported
 from fumehood.sandbox.results import FileInfo
 from fumehood.server.e2b.place import HOME, USER, inside
 from fumehood.server.e2b.wire import Json, Message, Refusal, Stream, reply, stamp
+from fumehood.server.service import hold
 
 LARGEST_FILE = 256 << 20  # it passes through the server's memory, where secrets are masked
 _MOST_ENTRIES = 200_000
@@ -109,10 +112,18 @@ class Files:
             await self._files.remove(path)
         return {}
 
+    async def _read(self, request: Request, path: str) -> bytes:
+        self._box._session.check()
+        parts, chunks = [], self._files._chunks(path, Size(LARGEST_FILE), "split it")
+        with reported(path):
+            async with contextlib.aclosing(chunks):  # type: ignore[type-var]
+                async for chunk in chunks:
+                    hold(request, len(chunk))
+                    parts.append(chunk)
+        return self._box._session.masker.data(b"".join(parts))
+
     async def download(self, request: Request) -> Response:
-        data = memoryview(
-            await self._files.read(inside(request.query_params.get("path", "")), most=LARGEST_FILE)
-        )
+        data = memoryview(await self._read(request, inside(request.query_params.get("path", ""))))
 
         async def pieces() -> AsyncGenerator[bytes]:
             for at in range(0, len(data), _PIECE):
@@ -174,4 +185,5 @@ async def _content(request: Request) -> AsyncGenerator[bytes]:
     async for chunk in _unzipped(request.stream()) if zipped else request.stream():
         if (size := size + len(chunk)) > LARGEST_FILE:
             raise Refusal(413, "the upload is over 256MiB; send it in parts")
+        hold(request, len(chunk))
         yield chunk

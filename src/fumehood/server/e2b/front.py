@@ -77,7 +77,19 @@ class Front:
         _key(found, connection, port := options.port(named[0]), named[2]).check()
         if found.box.is_paused:
             raise gone("it is paused; connect to it, and it resumes")
+        self._drop_tokens(connection)
         return found, port
+
+    def _drop_tokens(self, connection: HTTPConnection) -> None:
+        """A client may send its tenant's token with every request. An application's own keys still go inside."""
+
+        def is_token(name: bytes, value: bytes) -> bool:
+            if name in (b"authorization", b"x-api-key"):
+                with contextlib.suppress(FumehoodError):
+                    return bool(self._service.tokens.identify(value.decode("latin-1").rpartition(" ")[2]))
+            return False
+
+        connection.scope["headers"][:] = [each for each in connection.headers.raw if not is_token(*each)]
 
     def _signer(self, request: Request) -> Adapted:
         """A signed address names no sandbox, so its signature has to."""
@@ -98,7 +110,7 @@ class Front:
         else:
             return await self._lifecycle.answer(request, path)
         only_waits = port not in _OWN_PORTS or path[-1] in ("Connect", "WatchDir")
-        held.enter_context(self._service.counted(found.hosted.tenant, only_waits=only_waits))
+        held.enter_context(self._service.counted(request, found.hosted.tenant, only_waits=only_waits))
         if port in _OWN_PORTS:
             return await daemon.answer(found, request, path)
         return await found.ports.forward(request, port)
@@ -106,7 +118,7 @@ class Front:
     async def _socket(self, socket: WebSocket) -> None:
         try:
             found, port = self._admitted(socket)
-            with self._service.counted(found.hosted.tenant, only_waits=True):
+            with self._service.counted(socket, found.hosted.tenant, only_waits=True):
                 await found.ports.join(socket, port)
         except FumehoodError:
             await socket.close()

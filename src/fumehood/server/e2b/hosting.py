@@ -8,6 +8,7 @@ import os
 import secrets
 import time
 
+import msgspec
 from starlette.datastructures import QueryParams
 
 from fumehood.errors import FumehoodError, HostError
@@ -66,7 +67,6 @@ class Adapted:
         self.keys: dict[str, Key] = {}  # by the id of the token that each was given for
         self.commands, self.files, self.watchers = Commands(box), Files(box), Watchers(box)
         self.contexts, self.ports = Contexts(box), Ports(box, rules.mask_request_host)
-        self.is_public = rules.allow_public_traffic is not False
         self._timer: asyncio.TimerHandle | None = None
         box._session.guest.at_end(self._stop_timer)
 
@@ -97,6 +97,10 @@ class Adapted:
     def state(self) -> str:
         return "paused" if self.box.is_paused else "running"
 
+    @property
+    def is_public(self) -> bool:
+        return self.rules.allow_public_traffic is not False
+
     def check_stores_memory(self, aim: str) -> None:
         try:
             self.box._session.memory.check()
@@ -109,7 +113,11 @@ class Adapted:
         _, narrow = narrowed(self.box.policy, {"network": (network := rules.network())})
         session.recorder.commit("network.narrowed", network=network)
         session.boundary.judge.policies = (self.box.policy, *narrow)
-        self.rules = rules
+        # Who may reach its ports is not a rule for the way out, so an update that is silent leaves it alone.
+        public = (self.rules if rules.allow_public_traffic is None else rules).allow_public_traffic
+        self.rules = msgspec.structs.replace(
+            rules, allow_public_traffic=public, mask_request_host=self.rules.mask_request_host
+        )
 
     def described(self) -> Json:
         limits, resources = self.box.policy.limits, resources_for(self.box.policy)

@@ -108,7 +108,7 @@ class Lifecycle:
     async def answer(self, request: Request, path: list[str]) -> Response:
         caller = self._service.tokens.identify(request.headers.get("x-api-key"))
         caller.need("run")
-        with self._service.counted(caller.tenant):
+        with self._service.counted(request, caller.tenant, frees=request.method == "DELETE"):
             match request.method, path:
                 case "POST", ["sandboxes"]:
                     return reply(self._opened(await self._create_once(request, caller), request, caller), 201)

@@ -15,6 +15,8 @@ from starlette.types import Receive, Scope, Send
 
 from fumehood.errors import FileError, FumehoodError, SandboxError, UsageError
 from fumehood.sandbox.remote.problems import status_of
+from fumehood.server.api import content_of
+from fumehood.server.service import hold
 
 Json = dict[str, Any]
 Events = AsyncGenerator[Json]
@@ -22,6 +24,7 @@ LARGEST_MESSAGE = 32 << 20  # a cell, or one piece of a command's input; files h
 QUIET_SECONDS = 25  # proxies drop a stream that says nothing for a minute
 _FRAME = struct.Struct(">BI")
 _LAST = 2
+_TOO_LARGE = "send it in pieces, or as a file"
 _RPC_CODES = {
     400: "invalid_argument",
     401: "unauthenticated",
@@ -91,17 +94,8 @@ def decode[T](data: bytes | bytearray, kind: type[T]) -> T:
         raise Refusal(400, f"the request is not the JSON that this call takes: {error}") from None
 
 
-def _check_size(size: int) -> None:
-    if size > LARGEST_MESSAGE:
-        raise Refusal(413, "the message is over 32MiB; send it in pieces, or as a file")
-
-
 async def body[T](request: Request, kind: type[T]) -> T:
-    data = bytearray()
-    async for chunk in request.stream():
-        data += chunk
-        _check_size(len(data))
-    return decode(data, kind)
+    return decode(await content_of(request, LARGEST_MESSAGE, _TOO_LARGE), kind)
 
 
 def frame(value: object, flags: int = 0) -> bytes:
@@ -109,13 +103,16 @@ def frame(value: object, flags: int = 0) -> bytes:
     return _FRAME.pack(flags, len(data)) + data
 
 
-async def messages[T](chunks: AsyncIterator[bytes], kind: type[T]) -> AsyncIterator[T]:
-    data = bytearray()
-    async for chunk in chunks:
+async def messages[T](request: Request, kind: type[T]) -> AsyncIterator[T]:
+    data, most = bytearray(), 0
+    async for chunk in request.stream():
         data += chunk
+        hold(request, max(len(data) - most, 0))
+        most = max(most, len(data))
         while len(data) >= _FRAME.size:
             flags, size = _FRAME.unpack_from(data)
-            _check_size(size)
+            if size > LARGEST_MESSAGE:
+                raise Refusal(413, f"the message is over 32MiB; {_TOO_LARGE}")
             if flags:
                 raise Refusal(400, "the message is compressed or out of place; send plain JSON")
             if len(data) < (end := _FRAME.size + size):
@@ -128,7 +125,7 @@ async def messages[T](chunks: AsyncIterator[bytes], kind: type[T]) -> AsyncItera
 
 async def only_message[T](request: Request, kind: type[T]) -> T:
     found: list[T] = []
-    async for message in messages(request.stream(), kind):
+    async for message in messages(request, kind):
         found.append(message)
         if len(found) > 1:
             break
