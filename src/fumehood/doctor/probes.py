@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fumehood.doctor.lab import Lab
+from fumehood.isolation.process.host import read_setting
 from fumehood.isolation.process.summon import PYTHON
 from fumehood.sandbox.blocking import Sandbox
 from fumehood.sandbox.results import Result
@@ -80,7 +81,10 @@ def life_of(lab: Lab, run: str, word: str) -> Callable[[], bool]:
     if lab.isolation == "process":
         return lambda: is_running(word)
     holders = (lab.home / "live" / run / "handles").read_text().split()[::2]
-    return lambda: any(os.path.exists(f"/proc/{pid}") for pid in holders)
+    # The first process of a namespace becomes a zombie only once all the others have gone.
+    return lambda: any(
+        read_setting(f"/proc/{pid}/stat").rpartition(") ")[2][:1] not in ("", "Z", "X") for pid in holders
+    )
 
 
 def start_daemon(lab: Lab, box: Sandbox, word: str) -> tuple[bool, Callable[[], bool]]:
