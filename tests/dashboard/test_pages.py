@@ -92,11 +92,12 @@ def test_a_live_run_of_another_process_an_approval_a_denial_and_a_stop(state, pr
 
 
 def test_the_flag_opens_on_its_run_and_is_answered_by_keyboard(state, project, net, tab):
-    flags = "--dashboard", "--policy", policy_file(project, net)
+    flags = "--dashboard", "--tenant", "acme", "--policy", policy_file(project, net)
     with started("exec", *flags, "curl", "-s", "-d", "x=1", f"{net.plain_a.url}/w") as (run, link):
         tab.goto(link)
         expect(tab.get_by_role("button", name="Approve", exact=True)).to_be_enabled()
         expect(tab).to_have_url(re.compile(r"#/runs/\w{12}$"))
+        expect(tab.locator(".approval .pill")).to_have_text("tenant acme")
         tab.keyboard.press("a")
         while tab.evaluate("document.activeElement.textContent") != "Approve":
             tab.keyboard.press("Tab")

@@ -53,6 +53,19 @@ def test_values_errors_and_limits(opened):
     assert box.browser.pages() == []
 
 
+def test_a_reply_in_any_character_set_is_text(net, opened):
+    bodies = {"latin-1": b"\xe9", "utf-16": b"a\0", "base64": b"a", "unicode_escape": b"\\ud800"}
+
+    async def page(request):
+        name = request.query["in"]
+        return web.Response(body=bodies[name], headers={"Content-Type": f"text/plain; charset={name}"})
+
+    net.b.routes["/"] = page
+    code = "return Promise.all(args.map(async (url) => (await api.fetch(url)).body))"
+    result = opened()[2](code, [f"{net.b.url}/?in={name}" for name in bodies])
+    assert result.value == ["é", "a", "a", "\\ud800"]
+
+
 def test_each_call_is_decided_and_the_key_stays_outside(net, opened):
     async def echo(request):
         return web.json_response({"key": request.headers["Api-Key"], "q": request.query["q"]})

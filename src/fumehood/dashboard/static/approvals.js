@@ -1,7 +1,7 @@
 // A waiting approval: the same card above every page, and within the chat.
 
 import { fileAddress, overview, post } from "./api.js";
-import { button, draw, facts, h, icon, toast } from "./dom.js";
+import { button, draw, facts, h, icon, pill, toast } from "./dom.js";
 import { bytes, sentence, ticking, titleOf } from "./format.js";
 
 // A card that has just come, or taken another's place, must not catch a click that was meant for something else.
@@ -78,7 +78,9 @@ export function approvalBanner(element, signal) {
     draw(element, shown?.id ?? null, () => {
       if (!shown) return null;
       const run = overview.now.live.find((each) => each.id === shown.run) ?? { id: shown.run };
-      return approvalCard(shown, signal, h("a", { href: `#/runs/${run.id}` }, titleOf(run)), pager);
+      // A tenant chooses its run's title, and could pass for the owner by that alone.
+      const whose = run.tenant && run.tenant !== "default" && pill(`tenant ${run.tenant}`);
+      return approvalCard(shown, signal, whose, h("a", { href: `#/runs/${run.id}` }, titleOf(run)), pager);
     });
   }
   overview.follow(signal, show);

@@ -68,7 +68,9 @@ class RemoteSandbox(Proxy, AsyncSandbox):
         super().__init__(line, "")
         self._session = cast(Session, line)
         self._ask = line.connection.ask
-        self._keeping = Keeping(line, None if workspace is None else os.fspath(workspace), self._settings.owner)
+        self._keeping = Keeping(
+            line, None if workspace is None else os.fspath(workspace), self._settings.owner
+        )
         self._starting = None
         self._is_paused = False
         self._creating: asyncio.Task[None] | None = None

@@ -24,6 +24,13 @@ class _Options(msgspec.Struct, forbid_unknown_fields=True):
     query: dict[str, Scalar | list[Scalar]] = {}
 
 
+def _text(reply: httpx2.Response) -> str:
+    """`reply.text` raises for some of the character sets that a server can name."""
+    with contextlib.suppress(LookupError, ValueError):
+        return reply.content.decode(reply.charset_encoding or "utf-8", "replace").encode().decode()
+    return reply.content.decode(errors="replace")
+
+
 class Caller:
     """Its cookies end with it, so there is one for each run."""
 
@@ -69,10 +76,11 @@ class Caller:
         return self._plain(await self._fetcher.send("GET", url))
 
     def _plain(self, reply: httpx2.Response) -> dict[str, Any]:
-        body: object = reply.text
+        text = _text(reply)
+        body: object = text
         if is_json(media_type(reply.headers.get("content-type", ""))):
             with contextlib.suppress(msgspec.DecodeError, RecursionError):
-                body = msgspec.json.decode(reply.text)
+                body = msgspec.json.decode(text)
         if not is_shallow(body, MOST_LEVELS):
             raise UsageError(f"the reply is JSON of over {MOST_LEVELS} levels; ask for less")
         plain = {
