@@ -148,7 +148,7 @@ def test_the_compartments_share_no_file_or_process(box):
 def test_limits_end_the_command_and_a_dead_qemu_ends_the_sandbox():
     with Sandbox(Policy(limits={"memory": "128MiB", "processes": 16}), isolation="vm") as box:
         assert box.exec("dd if=/dev/zero of=/dev/null bs=32M count=1").exit_code == 0
-        assert box.exec("dd if=/dev/zero of=/dev/null bs=200M count=1").limit == "memory"
+        assert box.exec("dd if=/dev/zero of=/dev/null bs=1G count=1").limit == "memory"
         assert box.exec("for n in $(seq 30); do sleep 600 & done; wait").limit == "processes"
         os.kill(int(host_processes(box)[1].name), 9)
         with pytest.raises(SandboxError, match="the VM has ended"):

@@ -36,6 +36,8 @@ _SETTINGS = {
     # Writes go straight to the host, except those to a mapped file. These follow within two seconds.
     "/proc/sys/vm/dirty_expire_centisecs": "100",
     "/proc/sys/vm/dirty_writeback_centisecs": "100",
+    # Or a program that asks for more than the guest has would fail, and nobody would name the limit.
+    "/proc/sys/vm/overcommit_memory": "1",
     "/proc/sys/kernel/modules_disabled": "1",
 }
 
