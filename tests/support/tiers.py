@@ -14,7 +14,7 @@ import pytest
 from fumehood.isolation.process.machine import ProcessBackend
 
 KNOWN_FAILURES = Path(__file__).parents[1] / "isolation/known_failures"
-IN_THE_SHORT_FORM = ["gvisor"]
+IN_THE_SHORT_FORM = ["gvisor", "vm"]
 
 
 class Tier(NamedTuple):
@@ -45,7 +45,8 @@ def pytest_configure(config):
 def _chosen(config, test):
     usual = ["process"] if test.get_closest_marker("by_name") else ["process", "streams"]
     if config.getoption("--all") and test.get_closest_marker("short"):
-        usual += IN_THE_SHORT_FORM
+        # An emulated guest is too slow to repeat, through E2B's calls, what the memory tests show.
+        usual += [name for name in IN_THE_SHORT_FORM if name != "vm" or "e2b" not in test.fixturenames]
     names = config.getoption("--tier") or usual
     return [name for name in names if _TIERS[name].name != "process" or not test.get_closest_marker("memory")]
 
@@ -64,6 +65,9 @@ def pytest_collection_modifyitems(config, items):
     unwanted = {item for item in items if _key(item) not in (None, *_chosen(config, item))}
     config.hook.pytest_deselected(items=list(unwanted))
     items[:] = [item for item in items if item not in unwanted]
+    for item in items:
+        if _key(item) == "vm":
+            item.add_marker(pytest.mark.timeout(900))
 
 
 @pytest.hookimpl(wrapper=True)
