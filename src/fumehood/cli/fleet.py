@@ -1,0 +1,63 @@
+"""`fumehood fleet`."""
+
+from typing import Any
+
+import click
+
+from fumehood.cli.output import say
+from fumehood.errors import UsageError
+from fumehood.policy.units import Size
+from fumehood.sandbox.runs import open_store
+
+_store = click.option(
+    "--store", metavar="PLACE", help="s3://BUCKET/PREFIX, or a shared folder. Default: $FUMEHOOD_FLEET_STORE."
+)
+
+
+@click.group("fleet")
+def fleet_command() -> None:
+    """Sandboxes on many machines, placed by Ray."""
+
+
+@fleet_command.command()
+@click.argument("address")
+@click.option("--join", metavar="HEAD:PORT", help="Without it, this machine is the head, on port 6379.")
+@_store
+@click.option(
+    "--sandboxes", type=click.IntRange(0, 100_000), help="The most at once. Default: 1000, and 0 on the head."
+)
+@click.option(
+    "--tier",
+    "tiers",
+    type=click.Choice(["process", "gvisor", "vm"]),
+    multiple=True,
+    default=["process"],
+    show_default=True,
+    help="One that this machine offers; repeatable.",
+)
+@click.option("--browser/--no-browser", default=True, help="Offer the browser, if it is installed.")
+@click.option("--memory", metavar="SIZE", help="What sandboxes may reserve. Default: most of the machine's.")
+@click.option("--cpus", type=click.IntRange(1), help="The same for CPUs. Default: all.")
+@click.option("--open-ports", metavar="LOW-HIGH", default="", help="Of its loopback, for policies to allow.")
+def start(address: str, join: str | None, sandboxes: int | None, memory: str | None, **flags: Any) -> None:
+    """Make this machine a node, until it is ended. ADDRESS is the IP address at which the others reach it."""
+    from fumehood.fleet import launch
+
+    try:
+        size = None if memory is None else int(Size.parse(memory))
+    except ValueError as error:
+        raise UsageError(f"--memory: {error}") from None
+    most = 1000 * bool(join) if sandboxes is None else sandboxes
+    launch.start(address, join, sandboxes=most, memory=size, **flags)
+
+
+@fleet_command.command()
+@click.argument("run")
+@_store
+def fetch(run: str, store: str | None) -> None:
+    """Copy a run's record from the fleet's store to this machine."""
+    from fumehood.fleet import owner
+    from fumehood.fleet.shelf import Shelf
+
+    found = owner.fetch(Shelf(store), open_store(), run)
+    say(f"run {found.id} is here, {found.status}; `fumehood runs show {found.id}` shows it")

@@ -1,0 +1,150 @@
+"""All that an owner asks of Ray: room for a sandbox, and the way to the node that has it."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import AsyncIterator
+from typing import Any
+
+from fumehood.errors import QuotaError, ServerError, UsageError
+from fumehood.fleet import launch
+from fumehood.fleet.messages import Card
+from fumehood.policy.model import Policy
+from fumehood.policy.units import Size
+from fumehood.text import one_line
+from fumehood.threads import offload
+
+NAMESPACE = "fumehood-1"  # the number is that of `messages`
+_LEAST_CPUS = 0.01  # for a sandbox with no limit, which mostly waits for its agent
+_CONNECT_SECONDS = 10
+_lock = threading.Lock()
+_joined = ""
+
+
+def _own_address(address: str) -> str:
+    """The one that the head sees. This also fails in seconds, where Ray would try for minutes."""
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65536 or "/" in host:
+        raise UsageError(
+            f'{one_line(address)!r} is not the address of a head; write one such as "10.0.0.1:6379"'
+        )
+    try:
+        with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS) as probe:
+            return str(probe.getsockname()[0])
+    except (OSError, UnicodeError) as error:
+        raise ServerError(f"no fleet answers at {address}: {error}; check that its head is running") from None
+
+
+def connect(address: str) -> None:
+    """Blocks. Ray has one connection for a process, so it lasts as long as the process does."""
+    global _joined
+    with _lock:
+        if _joined == address:
+            return
+        if _joined:
+            raise UsageError(f"this process is in the fleet at {_joined}, and Ray allows it no second one")
+        launch.require_token()
+        own = _own_address(address)
+        import ray
+
+        if not ray.is_initialized():  # or this is a job of Ray's, which has connected by itself
+            launch.keep_quiet(own)
+            try:
+                ray.init(address, log_to_driver=False, logging_level="ERROR", _node_ip_address=own)
+            except (ray.exceptions.RayError, OSError, RuntimeError) as error:
+                raise ServerError(
+                    f"cannot join the fleet at {address}: {one_line(str(error), 300)}. Check the token, and that this "
+                    f"machine is in the fleet: `fumehood fleet start {own} --join {address} --sandboxes 0`"
+                ) from None
+        _joined = address
+
+
+def needs_of(policy: Policy, *, browser: bool) -> dict[str, float]:
+    abilities = [policy.isolation, *["browser"] * browser]
+    sizes = {"memory": float(policy.limits.memory or 0), "CPU": policy.limits.cpus or _LEAST_CPUS}
+    return sizes | {launch.resource(each): 1 for each in abilities}
+
+
+def has(ability: str) -> bool:
+    """Blocks."""
+    import ray
+
+    return launch.resource(ability) in ray.cluster_resources()
+
+
+@contextlib.asynccontextmanager
+async def room(needs: dict[str, float], seconds: float) -> AsyncIterator[str]:
+    """Gives a node's id. A placement group holds the room without a worker, and the autoscaler sees it wait."""
+    import ray
+
+    groups: list[Any] = []  # filled in the thread, so that a cancelled caller still gives the room back
+    try:
+        await offload(lambda: groups.append(ray.util.placement_group([needs])))
+        try:
+            async with asyncio.timeout(min(seconds, 1e9)):
+                await groups[0].ready()
+        except TimeoutError:
+            abilities = " and ".join(name for name in needs if name not in ("memory", "CPU"))
+            raise QuotaError(
+                f"no node had {Size(needs['memory'])}, {needs['CPU']:g} CPUs and {abilities} free within "
+                f"{seconds:g} s; add a node, ask for less, or wait for longer"
+            ) from None
+        yield (await offload(ray.util.placement_group_table, groups[0]))["bundles_to_node_id"][0]
+    except ray.exceptions.RayError as error:
+        raise ServerError(f"the fleet's head failed: {one_line(str(error), 300)}; check it") from None
+    finally:
+        for group in groups:  # without waiting: a head that is gone would hold up the sandbox's end
+            threading.Thread(target=_give_back, args=[group], daemon=True).start()
+
+
+def _give_back(group: Any) -> None:
+    import ray
+
+    with contextlib.suppress(ray.exceptions.RayError, OSError):  # it goes with this process at the latest
+        ray.util.remove_placement_group(group)
+
+
+def _actor(node: str) -> Any:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    from fumehood.fleet.node import Node
+
+    return (
+        ray.remote(Node)
+        .options(
+            name=f"node-{node}",
+            namespace=NAMESPACE,
+            get_if_exists=True,
+            lifetime="detached",
+            num_cpus=0,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+        )
+        .remote()
+    )
+
+
+async def card_of(node: str) -> Card:
+    """Starts the node's one process, unless it is running. Twice, since an idle one may just be leaving."""
+    import ray
+
+    failure: Exception | None = None
+    for _ in range(2):
+        try:
+            return Card(*await (await offload(_actor, node)).card.remote())
+        except ray.exceptions.RayError as error:
+            failure = error
+    cause = str(failure).strip().rpartition(os.linesep)[2]
+    raise ServerError(f"the node {node[:12]} cannot host sandboxes: {one_line(cause, 400)}")
+
+
+def disconnect() -> None:
+    """Blocks. Before the cluster is taken down, since Ray ends a process whose head has gone."""
+    global _joined
+    import ray
+
+    with _lock:
+        ray.shutdown()
+        _joined = ""

@@ -1,0 +1,110 @@
+"""Starts Ray on this machine, with its token on and its questions to the outside off."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from ipaddress import ip_address
+from pathlib import Path
+
+from fumehood.errors import HostError, UsageError
+from fumehood.fleet import fence, shelf
+from fumehood.isolation.process.host import find_browser
+
+HEAD_PORT = 6379
+_PINNED = (
+    "node-manager-port",
+    "object-manager-port",
+    "runtime-env-agent-port",
+    "dashboard-agent-listen-port",
+    "dashboard-agent-grpc-port",
+    "metrics-export-port",
+)
+
+
+def resource(ability: str) -> str:
+    """Ray's name for a tier, or for the browser. A sandbox takes one of each that it needs."""
+    return f"fumehood-{ability}"
+
+
+def require_token() -> None:
+    """Before Ray is imported."""
+    if os.environ.setdefault("RAY_AUTH_MODE", "token") != "token":
+        raise UsageError("a fleet needs Ray's token authentication; unset RAY_AUTH_MODE, or set it to token")
+    given = os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")
+    if not given and not Path("~/.ray/auth_token").expanduser().exists():
+        raise UsageError(
+            "a fleet needs Ray's token; set RAY_AUTH_TOKEN to the same `openssl rand -hex 32` on every machine"
+        )
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+
+
+def keep_quiet(address: str) -> None:
+    """Even when it is given its address, Ray works it out again from the route to a public one.
+
+    This process is told the answer. Those that it starts want it only for their messages, and with this variable
+    they say "localhost".
+    """
+    from ray._private import services
+
+    services.node_ip_address_from_perspective = lambda *_: address
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+
+
+def _has(find: Callable[[], object]) -> bool:
+    try:
+        return bool(find())
+    except HostError:
+        return False
+
+
+def start(
+    address: str,
+    join: str | None,
+    *,
+    store: str | None,
+    sandboxes: int,
+    tiers: Sequence[str],
+    browser: bool,
+    memory: int | None,
+    cpus: int | None,
+    open_ports: str,
+) -> None:
+    """Blocks until a signal ends this node. Without `join` it is the head."""
+    try:
+        ip_address(address)
+    except ValueError:
+        raise UsageError("the node's address is the IP address at which the others reach it") from None
+    if HEAD_PORT in fence.port_range(open_ports):
+        raise UsageError(f"Ray has the port {HEAD_PORT}; open others")
+    require_token()
+    os.environ[shelf.VARIABLE], os.environ[fence.VARIABLE] = shelf.Shelf(store).place, open_ports
+    abilities = [*tiers, *["browser"] * (browser and _has(find_browser))] if sandboxes else []
+    ports = iter(fence.RAY_PORTS[1:])
+    flags: dict[str, object] = {name: next(ports) for name in _PINNED} | {
+        "min-worker-port": next(ports),
+        "max-worker-port": fence.RAY_PORTS[-1],
+        "node-ip-address": address,
+        "resources": json.dumps({resource(each): sandboxes for each in abilities}),
+        "num-cpus": cpus if sandboxes else 0,
+        "num-gpus": 0,
+        "memory": memory,
+        "object-store-memory": 80 << 20,  # the least that Ray takes; nothing of ours goes there
+        "include-log-monitor": "false",
+        "temp-dir": os.path.join(
+            os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray"
+        ),  # not the head's
+    }
+    if join:
+        flags["address"] = join
+    else:
+        flags |= {"port": HEAD_PORT, "include-dashboard": "false"}
+        # Without this file the head asks the clouds' metadata addresses, even with usage statistics off.
+        if not (config := Path("~/ray_bootstrap_config.yaml").expanduser()).exists():
+            config.write_text("{}\n")
+    os.environ.setdefault("RAY_enable_worker_prestart", "0")  # a node needs one worker, not one for each core
+    from ray.scripts.scripts import start as start_ray
+
+    keep_quiet(address)
+    arguments = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+    start_ray.main([*arguments, "--block", "--disable-usage-stats", *["--head"] * (not join)], "ray start")

@@ -1,0 +1,102 @@
+"""What an owner and a node say to each other, beside the server's API."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from fumehood.agents.forms import Form
+from fumehood.agents.variables import Variable
+from fumehood.policy.model import Policy
+from fumehood.record.store import Run
+
+
+class Card(NamedTuple):
+    """How to reach a node. It travels through Ray, so only a holder of Ray's token gets it."""
+
+    url: str
+    authority: str  # of its certificate, as PEM
+    key: str
+    store: str
+
+    def token(self, tenant: str) -> str:
+        return f"{self.key}.{tenant}"
+
+
+class Terms(msgspec.Struct):
+    """A policy."""
+
+    document: dict[str, Any]
+    source: str
+    base: str
+
+    @classmethod
+    def of(cls, policy: Policy) -> Terms:
+        return cls(policy._document, policy.source, policy.base)
+
+    def policy(self) -> Policy:
+        return Policy.__new__(Policy)._fill(self.document, self.source, self.base)
+
+
+class Caps(msgspec.Struct):
+    """What holds a tenant of `serve --fleet` after the start."""
+
+    commands: dict[str, Any]  # as [limits.command]
+    snapshots: int
+    idle: float
+
+
+class Presence(msgspec.Struct):
+    owner: str
+    lease: float
+    frozen: bool
+
+
+class Ticket(msgspec.Struct):
+    """A new sandbox."""
+
+    presence: Presence
+    policy: Terms
+    narrow: list[Terms]
+    flags: dict[str, Any]
+    secrets: dict[str, str]
+    title: str
+    attended: bool
+    project: bool
+    warm: int
+    idle: float | None
+    caps: Caps | None
+
+
+class Piece(msgspec.Struct):
+    """A run as it stands, and its events from number `after` + 1."""
+
+    run: Run
+    after: int
+    lines: list[bytes]
+
+    @property
+    def is_last(self) -> bool:
+        return self.run.ended is not None and self.after + len(self.lines) >= self.run.events
+
+
+class Beat(msgspec.Struct):
+    """Renews the owner's lease, and asks for the events that it lacks."""
+
+    presence: Presence
+    have: dict[str, int]
+
+
+class Assignment(msgspec.Struct):
+    """A Markdown test, to be run beside its sandbox."""
+
+    title: str
+    test: str
+    steps: list[Form]
+    variables: dict[str, Variable]
+    aliases: dict[str, str]
+    url: str | None
+    identity: str
+    seconds: float
+    max_steps: int
+    model: dict[str, Any]
+    cache: bool

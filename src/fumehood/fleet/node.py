@@ -1,0 +1,69 @@
+"""The one Ray actor of a node. It serves every owner's sandboxes there, and leaves when it is not needed."""
+
+import contextlib
+import os
+import secrets
+import socket
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import ray
+
+from fumehood.errors import FumehoodError
+from fumehood.fleet import fence, stock
+from fumehood.fleet.hosting import Host
+from fumehood.fleet.messages import Card
+from fumehood.fleet.routes import node_app
+from fumehood.fleet.shelf import Shelf
+from fumehood.gateway import certificates, own_ports
+from fumehood.policy import hosts
+from fumehood.record import recorder
+from fumehood.server.running import Running, Tls
+
+_LOOK_SECONDS = 5
+_IDLE_SECONDS = 120  # the autoscaler keeps a node for as long as it has an actor
+
+
+class Node:
+    def __init__(self) -> None:
+        address, key, self._shelf = ray.util.get_node_ip_address(), secrets.token_hex(32), Shelf()
+        self._fence = fence.Fence(fence.port_range(os.environ.get(fence.VARIABLE, "")))
+        self._look_around()
+        own_ports.fences.append(self._fence)
+        self._host = host = Host(self._shelf, key, address)
+        recorder.copiers.append(host.archive.copy)
+        with tempfile.TemporaryDirectory(dir=host.home) as name:  # the keys are gone once they are loaded
+            certificates.create_authority(folder := Path(name))
+            authority = (folder / "root.pem").read_bytes()
+            (folder / "chain.pem").write_bytes(certificates.issue(folder, authority, address))
+            tls = Tls(f"{folder}/chain.pem", f"{folder}/server.key")
+            self._running = Running(host, address, 0, tls, node_app(host)).__enter__()
+        url = f"https://{hosts.authority(address, self._running.port)}"
+        self._card = Card(url, authority.decode(), key, self._shelf.place)
+        self._wanted = time.monotonic()
+        threading.Thread(
+            target=self._tend, args=[ray.get_runtime_context().current_actor], daemon=True
+        ).start()
+
+    def card(self) -> Card:
+        self._wanted = time.monotonic()
+        return self._card
+
+    def _look_around(self) -> None:
+        head = ray.get_runtime_context().gcs_address.rpartition(":")[0].strip("[]")
+        names = {head, *(each["NodeManagerAddress"] for each in ray.nodes() if each["Alive"])}
+        self._fence.enclose(str(found[4][0]) for name in names for found in socket.getaddrinfo(name, None))
+
+    def _tend(self, actor: object) -> None:
+        while time.monotonic() < self._wanted + _IDLE_SECONDS:
+            time.sleep(_LOOK_SECONDS)
+            if self._host.is_busy:
+                self._wanted = time.monotonic()
+            with contextlib.suppress(ray.exceptions.RayError, OSError):
+                self._look_around()
+            with contextlib.suppress(FumehoodError):
+                if int(time.monotonic()) % 60 < _LOOK_SECONDS:
+                    stock.drop_removed(self._shelf, self._host.home)
+        ray.kill(actor)

@@ -1,0 +1,75 @@
+"""A node's routes: the server's for a sandbox that runs, and the owner's own."""
+
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI
+
+from fumehood.agents.outcome import RunResult
+from fumehood.errors import FumehoodError
+from fumehood.fleet import suites
+from fumehood.fleet.hosting import Host
+from fumehood.fleet.messages import Assignment, Beat, Piece, Ticket
+from fumehood.sandbox import control
+from fumehood.sandbox.remote import wire
+from fumehood.server import projects, runs, sandboxes, uploads
+from fumehood.server.api import Api, Ask
+from fumehood.server.app import _fault, _refuse
+from fumehood.server.service import Service
+
+
+class Renewal(msgspec.Struct):
+    secrets: dict[str, str]
+
+
+def app_of(service: Service, api: Api) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.router.routes += api.router.routes
+    app.add_exception_handler(FumehoodError, _refuse)
+    app.add_exception_handler(Exception, _fault)
+    app.include_router(uploads.sweeping(service))
+    return app
+
+
+def node_app(host: Host) -> FastAPI:
+    api = Api(host)
+
+    # Before the server's own route of this place, which would start a sandbox without a lease.
+    @api.route("POST /sandboxes", "run", body=Ticket, gives=Piece)
+    async def open_sandbox(ask: Ask) -> Piece:
+        return await host.open(ask.tenant, ask.body)
+
+    @api.route("POST /beat", "run", body=Beat, gives=list[Piece], only_waits=True)
+    async def beat(ask: Ask) -> list[Piece]:
+        return await host.beat(ask.body)
+
+    @api.route("POST /sandboxes/{id}/watch", "run", body=wire.Watch, gives=wire.Status, only_waits=True)
+    async def watch_sandbox(ask: Ask) -> wire.Status:
+        """As the server's, but how long a sandbox may idle is its front's to say."""
+        hosted = ask.hosted()
+        hosted.idle = hosted.extras.setdefault("lease", hosted.idle)
+        await sandboxes._news(hosted, ask.body)
+        hosted.idle = max(hosted.idle, hosted.extras["longest idle"])
+        return sandboxes._status(hosted)
+
+    @api.route("POST /sandboxes/{id}/control", "run", body=control._Request, gives=dict[str, Any])
+    async def control_run(ask: Ask) -> dict[str, object]:
+        """A dashboard that looks on does not count as use."""
+        session = host.registry.find(ask.tenant, ask.path["id"]).box._session
+        if ask.body.do != "stop":
+            return await control._answer(session, ask.body)
+        session.stop(control.STOPPED)
+        await session.dead.wait()
+        return {"stopped": True}
+
+    @api.route("POST /sandboxes/{id}/secrets", "run", body=Renewal)
+    async def renew_secrets(ask: Ask) -> None:
+        host.registry.find(ask.tenant, ask.path["id"]).extras["secrets"].update(ask.body.secrets)
+
+    @api.route("POST /sandboxes/{id}/test", "run", body=Assignment, gives=RunResult)
+    async def run_test(ask: Ask) -> RunResult:
+        return await suites.carry_out(ask.hosted().box, ask.body)
+
+    for part in (sandboxes, projects, runs):
+        part.add_routes(api)
+    return app_of(host, api)

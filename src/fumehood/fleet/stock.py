@@ -1,0 +1,88 @@
+"""Templates and snapshots on the shelf. A node's own copies are a cache. Every function blocks."""
+
+import re
+from pathlib import Path
+
+import msgspec
+
+from fumehood.errors import UsageError
+from fumehood.fleet.shelf import Shelf
+from fumehood.record.tenants import check_name
+from fumehood.sandbox.remote.problems import NotFoundError
+from fumehood.saved import snapshots
+from fumehood.saved.snapshots import Snapshot
+from fumehood.saved.templates import Name, Templates
+from fumehood.text import one_line
+
+_SHARED = "shared"  # a file that tells a copy from a snapshot of the machine's own
+
+
+def put_template(shelf: Shelf, home: Path, name: str) -> None:
+    """If this machine has one of that name, it becomes the fleet's."""
+    templates = Templates(home)
+    if (target := templates.names().get(name)) and (stored := templates.built(target.key)):
+        if not shelf.has(key := f"templates/built/{target.key}.tar"):
+            with stored.hold():
+                shelf.put_tree(key, stored.folder)
+        shelf.put(f"templates/names/{name}", msgspec.json.encode(target))
+
+
+def get_template(shelf: Shelf, home: Path, name: str) -> Name:
+    if not (content := shelf.get(f"templates/names/{check_name(name, 'template')}")):
+        raise UsageError(
+            f"there is no template {name}, here or in the fleet; make it with `fumehood template build`"
+        )
+    target, templates = msgspec.json.decode(content, type=Name), Templates(home)
+    shelf.get_tree(f"templates/built/{target.key}.tar", templates.place(check_name(target.key, "template")))
+    templates.give_name(name, target)
+    return target
+
+
+def put_snapshot(shelf: Shelf, home: Path, taken: Snapshot) -> None:
+    stored, key = snapshots.find(home, taken, taken.tenant), f"snapshots/{taken.tenant}/{taken.id}"
+    with stored.hold():
+        shelf.put_tree(f"{key}.tar", stored.folder)
+    shelf.put(f"{key}.json", msgspec.json.encode(taken))  # last: this is what lists it
+    (stored.folder / _SHARED).touch()
+
+
+def snapshot_ids(shelf: Shelf, tenant: str) -> list[str]:
+    return [Path(key).stem for key in shelf.keys(f"snapshots/{tenant}") if key.endswith(".json")]
+
+
+def _whole_id(shelf: Shelf, tenant: str, name: str) -> str:
+    is_id = re.fullmatch("[0-9a-f]+", name)
+    found = [each for each in snapshot_ids(shelf, tenant) if each.startswith(name)] if is_id else []
+    if len(found) != 1:
+        raise NotFoundError(f"there is no snapshot {one_line(name, 80)!r} of yours; give its whole id")
+    return found[0]
+
+
+def every_snapshot(shelf: Shelf, tenant: str) -> list[Snapshot]:
+    """Newest first."""
+    contents = (shelf.get(f"snapshots/{tenant}/{name}.json") for name in snapshot_ids(shelf, tenant))
+    found = [msgspec.json.decode(each, type=Snapshot) for each in contents if each]
+    return sorted(found, key=lambda each: -each.created)
+
+
+def get_snapshot(shelf: Shelf, home: Path, tenant: str, name: str) -> str:
+    """Returns its whole id."""
+    name = _whole_id(shelf, tenant, name)
+    shelf.get_tree(f"snapshots/{tenant}/{name}.tar", folder := home / "snapshots" / tenant / name)
+    (folder / _SHARED).touch()
+    return name
+
+
+def remove_snapshot(shelf: Shelf, tenant: str, name: str) -> None:
+    name = _whole_id(shelf, tenant, name)
+    for kind in ("json", "tar"):
+        shelf.remove(f"snapshots/{tenant}/{name}.{kind}")
+
+
+def drop_removed(shelf: Shelf, home: Path) -> None:
+    """This machine's copies of the snapshots that the shelf no longer has."""
+    for stored in snapshots.every(home):
+        it = stored.about
+        is_copy = (stored.folder / _SHARED).exists()
+        if is_copy and not shelf.has(f"snapshots/{it.tenant}/{it.id}.json"):
+            snapshots.remove_if_free(stored.public)
