@@ -35,7 +35,6 @@ from fumehood.threads import offload
 
 _LINGER_SECONDS = 300  # an ended sandbox still says why, and gives its changes
 _ORDERED = ("env", "title", "dry_run", "supervised", "record", "viewport", "snapshot", "template")
-_SPARE = 16  # requests beyond the quota, for closing
 
 
 class _Places(Registry):
@@ -146,7 +145,7 @@ async def _pass_on(front: Front, route: Any, request: Request) -> Response:
     box.expects_project &= route.name != "drop_project"
     try:
         async with contextlib.AsyncExitStack() as held:
-            held.enter_context(front.counted(caller.tenant, only_waits=waits, spare=closes * _SPARE))
+            held.enter_context(front.counted(request, caller.tenant, only_waits=waits, frees=closes))
             if request.method != "POST":  # files and projects, which may be of any size
                 content = request.stream() if request.method == "PUT" else None
                 stream = box.connection.stream(request.method, path, content)

@@ -17,7 +17,7 @@ from fumehood.fleet.messages import Beat, Caps, Piece, Presence, Ticket
 from fumehood.fleet.shelf import Shelf
 from fumehood.fleet.warmth import Warmth
 from fumehood.policy.model import Policy
-from fumehood.policy.units import Duration
+from fumehood.policy.units import Duration, Size
 from fumehood.record.freeze import set_frozen
 from fumehood.record.tenants import check_name
 from fumehood.sandbox.asynchronous import AsyncSandbox
@@ -42,7 +42,9 @@ _MOST_NEWS_BYTES = 16 << 20
 
 class _Unbounded(Settings):
     def tenant(self, name: str) -> Tenant:
-        return Tenant(max_sandboxes=_MANY, max_requests=_MANY, max_snapshots=_MANY)
+        return Tenant(
+            max_sandboxes=_MANY, max_requests=_MANY, max_snapshots=_MANY, max_buffered=Size(4 << 30)
+        )
 
 
 class _Key(Tokens):

@@ -10,12 +10,11 @@ import msgspec
 from fumehood.errors import RecordError
 from fumehood.fleet.messages import Piece
 from fumehood.fleet.shelf import Shelf
-from fumehood.record.store import Run, Store
+from fumehood.record.store import UNFETCHED, Run, Store
 from fumehood.text import one_line
 
 _PIECE_BYTES = 4 << 20
 _FILES = "files.tar"
-_OWNERS_ALONE = ("project-1.tar",)  # the project's changes, which the owner fetches and keeps by itself
 
 
 def piece_of(store: Store, run: Run, after: int) -> Piece:
@@ -41,7 +40,7 @@ def put(shelf: Shelf, store: Store, name: str, after: int) -> int:
     """Returns how many of the run's events the shelf now has. The piece that ends a run comes last of all."""
     run = store.find(name)
     folder = store.artifacts(name)
-    if run.ended and folder.exists() and (files := sorted(set(os.listdir(folder)) - {*_OWNERS_ALONE})):
+    if run.ended and folder.exists() and (files := sorted(set(os.listdir(folder)) - {UNFETCHED})):
         shelf.put_tree(f"records/{name}/{_FILES}", folder, *files)
     while (piece := piece_of(store, run, after)).lines:
         shelf.put(f"records/{name}/{after:012}", msgspec.msgpack.encode(piece))
