@@ -43,6 +43,7 @@ _COMMANDS = {
     "mcp": "mcp",
     "serve": "serve",
     "token": "serve",
+    "fleet": "fleet",
     "connect": "connect",
     "dashboard": "dashboard",
     "demo": "demo",

@@ -1,5 +1,6 @@
 """`fumehood serve` and `fumehood token`."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -40,6 +41,7 @@ def _is_loopback(host: str) -> bool:
 @click.option(
     "--behind-proxy", is_flag=True, help="Allow plain HTTP beyond loopback: a proxy in front has the TLS."
 )
+@click.option("--fleet", metavar="HEAD:PORT", help="Run the sandboxes on this fleet.")
 def serve_command(
     host: str,
     port: int,
@@ -48,6 +50,7 @@ def serve_command(
     tls_cert: str | None,
     tls_key: str | None,
     behind_proxy: bool,
+    fleet: str | None,
 ) -> None:
     """Put sandboxes, runs and approvals on HTTP, for clients that have a token."""
     from fumehood.server.running import Running, Tls
@@ -62,11 +65,19 @@ def serve_command(
     settings, home = Settings.load(settings_file) if settings_file else Settings(), state_home()
     if policy_file:
         settings.policies[OWNER] = Policy.load(policy_file)
-    service, stopping = Service(settings, tokens.owners_token(home)), threading.Event()
+    held, stopping = contextlib.ExitStack(), threading.Event()
+    if fleet:  # before the signals are ours, since Ray takes them
+        from fumehood.fleet import Fleet, front
+
+        joined = held.enter_context(Fleet(fleet, wait=settings.file.queue_wait))
+        service: Service = (served := front.Front(settings, tokens.owners_token(home), joined))
+        app = front.front_app(served)
+    else:
+        service, app = Service(settings, tokens.owners_token(home)), None
     for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(each) != signal.SIG_IGN or each != signal.SIGHUP:  # nohup
             signal.signal(each, lambda *_: stopping.set())
-    with Running(service, host, port, Tls(tls_cert, tls_key) if tls_cert else None) as running:
+    with held, Running(service, host, port, Tls(tls_cert, tls_key) if tls_cert else None, app) as running:
         place = f"${tokens.VARIABLE}" if tokens.VARIABLE in os.environ else tokens.owners_file(home)
         say(f"serving on {running.url}; the owner's token is in {place}")
         stopping.wait()

@@ -1,5 +1,6 @@
 """`fumehood testmd run`."""
 
+import contextlib
 from typing import Any
 
 import click
@@ -37,8 +38,9 @@ def _whole(suite: SuiteResult) -> dict[str, Any]:
 @click.option("--concurrency", metavar="N", type=int, help="Tests at a time. Default: one a core, up to 4.")
 @click.option("--shard", metavar="I/N", help="Run the I-th of N parts.")
 @click.option("--junit", metavar="FILE", help="Write a JUnit report.")
+@click.option("--fleet", metavar="HEAD:PORT", help="Run the tests on this fleet.")
 @run_flags
-def run(paths: tuple[str, ...], agent: bool, **flags: Any) -> int:
+def run(paths: tuple[str, ...], agent: bool, fleet: str | None, **flags: Any) -> int:
     """Run test files, or the *_test.md files below folders, each in a sandbox of its own.
 
     Exit codes: 0 passed, 1 failed, 2 error, 3 timeout. Each test's time limit is 300 s unless given.
@@ -49,7 +51,11 @@ def run(paths: tuple[str, ...], agent: bool, **flags: Any) -> int:
         if agent and not alone:
             watcher.emit(end_event(result, "test_end"))
 
-    with (watcher := Watcher(agent=agent)).ending():
+    with (watcher := Watcher(agent=agent)).ending(), contextlib.ExitStack() as held:
+        if fleet:
+            from fumehood.fleet import Fleet
+
+            flags["elsewhere"] = held.enter_context(Fleet(fleet)).carry_out
         upload = uploader(flags)
         alone = len(find_tests(paths)) == 1
         watcher.live = alone or flags["concurrency"] == 1

@@ -4,6 +4,7 @@ A way is a module of this package, with three names:
 
 - `arranged()`, a context manager that lasts the session. It gives a function from the arguments of
   `Sandbox(policy, workspace, **options)` to the policy, the workspace and the options to use in their place.
+  Among those options, `make` stands in for `AsyncSandbox` itself.
 - `CANNOT`: for each reason, the tests that cannot apply, as "folder/file.py::name", apart by white space.
   `*` stands for any text.
 - `SUITE`: the folders that it is held to.
@@ -66,12 +67,14 @@ class Switch:
         class Redirected(Sandbox):
             def __init__(self, policy=None, workspace=None, **options):
                 policy, workspace, options = switch._arguments(policy, workspace, options)
-                super().__init__(policy, workspace, **options)
+                self._core = options.pop("make", AsyncSandbox)(policy, workspace, **options)
+                self._start()
+                self._adopt(self._core)
 
         class AsyncRedirected:
             def __new__(cls, policy=None, workspace=None, **options):
                 policy, workspace, options = switch._arguments(policy, workspace, options)
-                return AsyncSandbox(policy, workspace, **options)
+                return options.pop("make", AsyncSandbox)(policy, workspace, **options)
 
         fumehood.Sandbox, fumehood.AsyncSandbox = Redirected, AsyncRedirected
 

@@ -44,7 +44,9 @@ class Mirror:
         try:
             self.workspace = workspace = Workspace(policy, project, store.home, run.scratch, surveyed=True)
             if project:
-                workspace.plan(Secrets(policy, HostCommands(policy, project, []), Masker()), None)
+                workspace.plan(
+                    Secrets(policy, HostCommands(policy, project, []), Masker(), owner.secrets), None
+                )
                 workspace.fill(run.id, None)
             self._log = Log(store, store.create(run.id, f"on {server}", project))
         except BaseException:
