@@ -6,7 +6,8 @@ as_root() {
 
 install_packages() {
     echo "Installing $*" >&2
-    as_root apt-get update --quiet >&2
+    [ -n "${lists_are_fresh:-}" ] || as_root apt-get update --quiet >&2
+    lists_are_fresh=yes
     as_root env DEBIAN_FRONTEND=noninteractive apt-get install --yes --quiet --no-install-recommends "$@" >&2
 }
 

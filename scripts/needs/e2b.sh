@@ -1,5 +1,4 @@
 # E2B's own SDKs, unmodified. They lie apart, so that nothing of fumehood's can come to depend on them.
-need nodejs:node npm:npm
 export FUMEHOOD_TEST_E2B=$PWD/.venv/e2b
 .venv/bin/uv pip install --quiet --python .venv --target "$FUMEHOOD_TEST_E2B/python" \
     --requirement scripts/needs/e2b.lock

@@ -1,5 +1,4 @@
 # The real Claude Code, Codex and Opencode, at the versions that their presets say were tested.
-need nodejs:node npm:npm
 export FUMEHOOD_TEST_HARNESSES=$PWD/.venv/harnesses
 harnesses=$(for pair in claude:@anthropic-ai/claude-code codex:@openai/codex opencode:opencode-ai; do
     sed -n "s|^tested = \"\(.*\)\"|${pair#*:}@\1|p" "src/fumehood/harness/presets/${pair%%:*}.toml"

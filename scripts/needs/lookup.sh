@@ -1,7 +1,6 @@
 # Language servers, and a small embedding model with its runtime.
 
 export FUMEHOOD_TEST_LOOKUP=$PWD/.venv/lookup
-need nodejs:node npm:npm
 .venv/bin/uv pip install --quiet --python .venv \
     huggingface-hub==2.10.0 onnxruntime==1.32.0 tokenizers==0.23.3 jedi-language-server==0.47.0
 
