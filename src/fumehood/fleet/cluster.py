@@ -96,14 +96,16 @@ async def room(needs: dict[str, float], seconds: float) -> AsyncIterator[str]:
         raise ServerError(f"the fleet's head failed: {one_line(str(error), 300)}; check it") from None
     finally:
         for group in groups:  # without waiting: a head that is gone would hold up the sandbox's end
-            threading.Thread(target=_give_back, args=[group], daemon=True).start()
+            with contextlib.suppress(RuntimeError):  # Python is exiting
+                threading.Thread(target=_give_back, args=[group], daemon=True).start()
 
 
 def _give_back(group: Any) -> None:
     import ray
 
     with contextlib.suppress(ray.exceptions.RayError, OSError):  # it goes with this process at the latest
-        ray.util.remove_placement_group(group)
+        if ray.is_initialized():
+            ray.util.remove_placement_group(group)
 
 
 def _actor(node: str) -> Any:

@@ -37,6 +37,7 @@ def require_token() -> None:
             "a fleet needs Ray's token; set RAY_AUTH_TOKEN to the same `openssl rand -hex 32` on every machine"
         )
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a call after its shutdown would start a cluster here
 
 
 def keep_quiet(address: str) -> None:
