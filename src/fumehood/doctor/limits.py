@@ -74,6 +74,11 @@ def limits(lab: Lab) -> Iterator[Trial]:
     yield Trial(
         "use the one CPU allowed", spent > 0, "use two", spent < 1.4, f"{how['cpus']}; it got {spent:.1f}"
     )
-    box = lab.sandbox(Policy(limits={"cpu_time": "0.5s"}))
+    most = (
+        "3s" if lab.isolation == "vm" else "0.5s"
+    )  # under emulation, a shell's start takes that half second
+    box = lab.sandbox(Policy(limits={"cpu_time": most}))
     worked, over = works(box, "sleep 0.1"), box.exec("while :; do :; done", timeout=20)
-    yield Trial("idle within 0.5s of CPU time", worked, "spin past it", over.limit == "cpu_time", "watched")
+    yield Trial(
+        f"idle within {most} of CPU time", worked, "spin past it", over.limit == "cpu_time", "watched"
+    )
