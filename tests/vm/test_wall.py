@@ -102,6 +102,13 @@ def test_a_command_is_held_to_its_own_disk_limit(box):
     assert box.exec(write.format(100_000, 600), limits={"disk": "50KiB"}).limit == "disk"
 
 
+@pytest.mark.long
+def test_the_start_is_not_counted_as_cpu_time():
+    with Sandbox(Policy(limits={"cpu_time": "1.5s"}), isolation="vm") as box:
+        assert box._core._session.machine.usage().cpu_seconds < 0.5
+        assert box.exec("while :; do :; done", timeout=300).limit == "cpu_time"
+
+
 def test_a_mounted_folder_follows_the_host(box):
     docs = Path(ok(box, "pwd").strip()).parent / "docs"
     assert box.files.read_text("/reference/page") == "one\n"

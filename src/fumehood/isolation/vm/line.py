@@ -12,15 +12,19 @@ from fumehood.isolation.link import Link, number
 from fumehood.isolation.process.machine import Launched
 from fumehood.isolation.vm import steward
 from fumehood.policy.actions import Compartment
+from fumehood.wire import frames
 
 
 class _Link(Link):
     def __init__(self, on_counts: Callable[[list[int]], None]) -> None:
         super().__init__()
         self._on_counts = on_counts
+        self.on_data: Callable[[], None] = lambda: None
         self.on_broken = lambda violation: self.close(SandboxError(violation or "the VM has ended"))
 
     def _dispatch(self, kind: int, ident: int, payload: bytes) -> None:
+        if kind == frames.DATA:
+            self.on_data()
         if kind == steward.COUNTS and payload.count(b"\0") == 2:
             self._on_counts([number(field) for field in payload.split(b"\0")])
         else:
@@ -83,12 +87,7 @@ class Line:
         async def carry() -> None:
             with contextlib.closing(Stream(ours)) as stream, contextlib.suppress(OSError, FumehoodError):
                 channel = link.channel(link.new_id())
-
-                def changed() -> None:
-                    channel.on_change = None
-                    on_answer()
-
-                channel.on_change = changed
+                link.on_data = on_answer
                 await link.request(steward.JOIN, compartment.encode(), ident=channel.id)
                 await relay(channel, stream)
 
