@@ -9,7 +9,7 @@ import msgspec
 
 from fumehood.errors import PolicyError
 from fumehood.policy.base import decode
-from fumehood.policy.sections import Network, Sections, check_tier
+from fumehood.policy.sections import TIERS, Network, Sections, Tier, check_tier
 from fumehood.policy.services import Service
 
 FILE_NAME = "fumehood.toml"
@@ -115,6 +115,10 @@ class Policy:
         wider.source = self.source
         return wider
 
+    def at_least(self, tier: Tier) -> Self:
+        """On this tier, unless its own is stronger."""
+        return self.widened({"isolation": tier} if TIERS.index(tier) > TIERS.index(self.isolation) else {})
+
     def kept_to(self, patterns: Sequence[str]) -> Self:
         """This policy with every other host denied. Decided beside this one, it can only narrow it."""
         network = {**self._document.get("network", {}), "only": list(patterns)}
@@ -125,7 +129,8 @@ class Policy:
         )
 
     def only(self, *sections: str) -> Self:
-        rest = {name: value for name, value in self._document.items() if name in sections}
+        """The minimum tier always stays, or a flag could go below it."""
+        rest = {name: value for name, value in self._document.items() if name in (*sections, "min_isolation")}
         return type(self).__new__(type(self))._fill(rest, self.source, self.base)
 
     def for_setup(self) -> Self:

@@ -82,11 +82,12 @@ def _applied(outcome: Outcome) -> Applied:
 
 
 def _git_sandbox(kept: Kept, mounts: Mapping[str, str]) -> AbstractContextManager[Runner]:
-    """On the run's own tier, since its commits are as hostile as it was. A server's run had none on this host."""
+    """On the run's own tier. A server's run had none on this host, so there only its policy's minimum holds."""
     from fumehood.sandbox.gitbox import git_sandbox
 
     start = next(kept.store.events(kept.run, "run.start"), {})
-    return git_sandbox(mounts, start["isolation"] if "mechanism" in start else "process")
+    least = start.get("policy", {}).get("min_isolation", "process")
+    return git_sandbox(mounts, kept.tier if "mechanism" in start else least)
 
 
 class FinishedRun:

@@ -110,6 +110,10 @@ class Start:
             Kept(store, run),
             leftovers.Leftovers(store, run),
         )
+        if (tier := self._resumed.tier) != "process" and "isolation" not in self._policy._document:
+            raise UsageError(
+                f"run {run.id} was on the {tier} tier; add --isolation {tier}, or name the weaker one that you want"
+            )
         self._changes = self._resumed.changes()
         if run.changes == "pending" and self._policy.workspace.mode == "direct":
             raise UsageError(f"run {run.id} has changes waiting; apply them before resuming in direct mode")

@@ -10,7 +10,7 @@ import msgspec
 from fumehood.errors import PolicyError
 from fumehood.policy.base import Count, Section, Text
 from fumehood.policy.model import Policy, convert, read_file
-from fumehood.policy.sections import TIERS, Tier
+from fumehood.policy.sections import Tier
 from fumehood.policy.units import Duration, Size, Wait
 from fumehood.record.tenants import OWNER, check_name
 from fumehood.server.webhooks.terms import Terms
@@ -75,8 +75,4 @@ class Settings:
         if least is None:
             has_several = len({*self.file.tenants, *self.token_holders()} - {OWNER}) > 1
             least = "gvisor" if has_several and "isolation" not in policy._document else "process"
-        return (
-            policy.widened({"isolation": least})
-            if TIERS.index(least) > TIERS.index(policy.isolation)
-            else policy
-        )
+        return policy.at_least(least)

@@ -47,7 +47,7 @@ async def errand(
 ) -> AsyncIterator[AsyncSandbox]:
     flags["title"] = f"review of {diff.kept.run.id}: {purpose}"
     flags["tenant"] = diff.kept.run.tenant
-    policy = policy.widened({"record": {"keep": _ALL}})
+    policy = policy.at_least(diff.kept.tier).widened({"record": {"keep": _ALL}})
     await (box := AsyncSandbox(policy, workspace, **flags)).start()
     try:
         yield box

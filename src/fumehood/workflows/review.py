@@ -76,6 +76,8 @@ class AsyncReview(Bound):
         waiting = kept.choose(include, skip) if include or kept.run.changes == "pending" else []
         self._waiting = Diff(kept, waiting, added_by_commits if commits else None)
         owners = policy or self._diff.owners_policy()
+        if tier := flags.get("isolation"):  # the scanners' sandbox takes no flags
+            owners = owners.widened({"isolation": tier})
         self._policy = owners.widened({"review": {"test": test}} if test else {})
         self._flags = flags
         self._choice = as_flags(include, skip)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from fumehood.errors import FumehoodError, RecordError, WorkspaceError
+from fumehood.policy.sections import TIERS, Tier
 from fumehood.record.home import remove_tree, tree_size, write_whole
 from fumehood.record.locks import Lock
 from fumehood.record.log import Log
@@ -112,6 +113,12 @@ class Kept:
         self.run = run
         self.blobs = store.artifacts(run.id) / FILES
         self._arrivals: list[Arrival] | None = None
+
+    @property
+    def tier(self) -> Tier:
+        """That which the run had. What it wrote is as hostile as it was, and needs the same wall."""
+        named = next(self.store.events(self.run, "run.start"), {}).get("isolation")
+        return next((tier for tier in TIERS if tier == named), "process")
 
     def refresh(self) -> None:
         self.run = self.store.find(self.run.id)

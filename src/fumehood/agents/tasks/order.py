@@ -76,7 +76,8 @@ class Order(NamedTuple):
 
     @property
     def agents_policy(self) -> Policy:
-        return (self.worker.policy if self.worker else self.policy).widened(_COPY)
+        own = self.worker.policy if self.worker else self.policy
+        return own.at_least(self.policy.isolation).widened(_COPY)
 
 
 def _texts(flags: dict[str, Any], name: str) -> list[str]:
