@@ -1,13 +1,18 @@
 """Choosing a tier: the minimum, and no fall-back."""
 
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 from support.serving import serving
 from support.shell import ok
 
-from fumehood import HostError, Policy, PolicyError, Pool, Sandbox
-from fumehood.sandbox import gitbox
+from fumehood import HostError, Policy, PolicyError, Pool, Review, Sandbox, UsageError
+from fumehood.agents.tasks.order import Order
+from fumehood.cli.public_web import public_web
+from fumehood.isolation.gvisor.machine import link_checkpoint
+from fumehood.isolation.process.machine import ProcessBackend
+from fumehood.sandbox import gitbox, session
 from fumehood.server.narrowing import narrowed
 
 
@@ -30,6 +35,67 @@ def test_a_policy_sets_a_minimum():
     with pytest.raises(PolicyError, match="min_isolation"):
         Sandbox(narrow=policy)
     Sandbox(Policy(min_isolation="process"), narrow=Policy(), isolation="process").close()
+
+
+def test_a_policy_that_is_cut_down_keeps_its_minimum():
+    reading = public_web(Policy(min_isolation="gvisor"), [])
+    assert reading.widened({"isolation": "vm"}).isolation == "vm"
+    with pytest.raises(PolicyError, match="min_isolation"):
+        Sandbox(reading, isolation="process")
+
+
+def test_a_tasks_harness_has_at_least_the_tasks_tier():
+    def tier(task, harness):
+        order = SimpleNamespace(policy=task, worker=SimpleNamespace(policy=harness))
+        return Order.agents_policy.fget(order).isolation
+
+    assert tier(Policy(min_isolation="gvisor"), Policy()) == "gvisor"
+    assert (tier(Policy(), Policy(isolation="vm")), tier(Policy(), Policy())) == ("vm", "process")
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The tiers that sandboxes ask for. Each gets the process tier's backend, which every host has."""
+    tiers = []
+    monkeypatch.setattr(session, "backend_for", lambda tier: tiers.append(tier) or ProcessBackend())
+    return tiers
+
+
+@pytest.mark.parametrize(
+    ("run", "flags", "wanted"),
+    [("gvisor", {}, "gvisor"), ("process", {}, "process"), ("process", {"isolation": "vm"}, "vm")],
+)
+def test_a_review_has_at_least_the_runs_tier(project, asked, run, flags, wanted):
+    with Sandbox(workspace=project, isolation=run) as box:
+        box.files.write("a.py", "print(1)\n")
+    assert Review(box.id, Policy(), test="true", **flags).run().tests.exit_code == 0
+    assert asked == [run, wanted, wanted]
+
+
+def test_a_run_is_resumed_on_a_weaker_tier_only_by_name(project, asked):
+    with Sandbox(workspace=project, isolation="gvisor") as box:
+        box.files.write("a", "one")
+    with pytest.raises(UsageError, match="--isolation gvisor"):
+        Sandbox(resume=box.id)
+    with Sandbox(resume=box.id, isolation="process") as resumed:
+        assert ok(resumed, "cat a") == "one"
+
+
+def test_no_link_in_a_checkpoint_is_followed(tmp_path):
+    real, link, kept = tmp_path / "real", tmp_path / "link", tmp_path / "kept"
+    real.mkdir()
+    kept.mkdir()
+    (real / "pages").write_text("canary")
+    link.symlink_to(real)
+    with pytest.raises(OSError, match="directory"):
+        link_checkpoint(link, kept)
+    assert not list(kept.iterdir())
+    link_checkpoint(real, kept)
+    assert (kept / "pages").read_text() == "canary"
+    (real / "pages").unlink()
+    (real / "other").symlink_to(kept / "pages")
+    with pytest.raises(OSError, match="not a file"):
+        link_checkpoint(real, kept)
 
 
 def test_a_server_with_several_tenants_needs_gvisor_unless_the_owner_names_process(state):

@@ -31,6 +31,18 @@ _NAME, _BUNDLE = "sandbox", f"--bundle={bundle.STATE}"
 _PATIENCE_SECONDS = 600
 
 
+def link_checkpoint(source: Path, folder: Path) -> None:
+    """Code that has broken gVisor could write `source`, so no link there is followed, and nothing is replaced."""
+    place = os.open(source, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        for name in os.listdir(place):
+            os.link(name, folder / name, src_dir_fd=place, follow_symlinks=False)
+            if not stat.S_ISREG((folder / name).lstat().st_mode):
+                raise OSError("the checkpoint holds something that is not a file")
+    finally:
+        os.close(place)
+
+
 class GvisorMachine(ProcessMachine):
     has_one_stream = True
     counts_processes = False
@@ -155,10 +167,8 @@ class GvisorMachine(ProcessMachine):
             await self.resume()
 
     def _keep(self, folder: Path) -> None:
-        for file in (self._state("code") / "memory").iterdir():
-            if stat.S_ISREG(file.lstat().st_mode):
-                os.link(file, folder / file.name, follow_symlinks=False)
         (folder / _BUILD).write_text(self._program.version)
+        link_checkpoint(self._state("code") / "memory", folder)
 
     def usage(self) -> Usage:
         self._keep_to_cpus()
