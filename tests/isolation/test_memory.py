@@ -42,6 +42,7 @@ def test_a_variable_and_a_server_survive_pause_and_fork(box, net):
         assert (fork.id != box.id, now(fork)) == (True, True)
         ours, theirs = (eval(each.python(_DRAW).text) for each in (box, fork))
         assert not set(ours) & set(theirs)
+        assert len({ok(each, "cat /proc/sys/kernel/random/boot_id") for each in (box, fork)}) == 2
         assert fork.python("x += 1; print('two', file=log); x").text == "42"
         assert (box.python("x").text, ok(box, "cat log")) == ("41", "one\n")
         assert ok(fork, "curl -s localhost:8000/log") == "one\ntwo\n"

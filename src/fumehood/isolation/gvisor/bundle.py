@@ -18,6 +18,7 @@ from fumehood.isolation.process.toolchains import SYSTEM
 ROOT = "/sandbox"
 STATE = "/state"  # the host's folder for one compartment: the bundle, and checkpoints
 SAVED = "/saved"  # a memory snapshot to start from
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
 _PROGRAM = "/runsc"
 _CAPABILITIES = [
     "CAP_NET_ADMIN",
@@ -29,10 +30,14 @@ _CAPABILITIES = [
 _MOST_FILES = 65536
 
 
-def configuration(spec: BootSpec, python: Sequence[str], user: int, profile: str) -> dict[str, object]:
+def configuration(
+    spec: BootSpec, python: Sequence[str], user: int, profile: str, *, own_boot_id: bool
+) -> dict[str, object]:
     """An OCI bundle's config.json. It names nothing of one run, so a fork's is the same."""
     filters = [f"{OWN_FILES}/filters/{name}.bpf" for name in ("gvisor", profile)]
     shared_memory = ["mode=1777", f"size={spec.resources.memory}"]
+    # gVisor's own is part of its memory, so every fork would share it.
+    identity = {"destination": BOOT_ID, "type": "bind", "source": ROOT + BOOT_ID, "options": ["rbind", "ro"]}
     return {
         "ociVersion": "1.0.0",
         "hostname": HOSTNAME,
@@ -48,6 +53,7 @@ def configuration(spec: BootSpec, python: Sequence[str], user: int, profile: str
             {"destination": "/dev/shm", "type": "tmpfs", "source": "shm", "options": shared_memory},
             # Or runsc would keep an empty /tmp in memory.
             {"destination": "/tmp", "type": "bind", "source": f"{ROOT}/tmp", "options": ["rbind", "rw"]},
+            *[identity] * own_boot_id,
         ],
         "linux": {"namespaces": [{"type": kind} for kind in ("pid", "network", "ipc", "uts", "mount")]},
     }

@@ -7,6 +7,7 @@ import json
 import os
 import socket
 import stat
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -80,13 +81,21 @@ class GvisorMachine(ProcessMachine):
             plan, spec, self._program, self._image, state, spec.memory if is_code else None
         )
         user = 0 if is_code and spec.system and spec.as_root else INSIDE_ID
+        own_boot_id = is_code and self.stores_memory
         (config := state / "config.json").unlink(missing_ok=True)
         with config.open("x") as file:
-            json.dump(bundle.configuration(spec, python, user, profile), file)
+            json.dump(bundle.configuration(spec, python, user, profile, own_boot_id=own_boot_id), file)
             os.fchmod(file.fileno(), 0o644)
         if not (is_code and spec.system):
             argv += ["--size", str(1 << 20), "--tmpfs", bundle.ROOT]
         kernel = [word for name in ("proc", "dev", "sys") for word in ("--dir", f"{bundle.ROOT}/{name}")]
+        if own_boot_id:
+            (identity := spec.scratch / "boot_id").write_text(f"{uuid.uuid4()}\n")
+            identity.chmod(0o644)
+            kernel += ["--size", "4096", "--tmpfs", f"{bundle.ROOT}/proc"]  # an image's own could hold links
+            kernel += plan.mount(
+                Volume("shared", str(identity), bundle.ROOT + bundle.BOOT_ID, read_only=True), []
+            )
         argv += plan.tree(volumes, kernel, nesting=not is_code, under=bundle.ROOT)
         return [*argv, "--remount-ro", "/", "--chdir", "/", "--", *bundle.driver_command(self._program)]
 
