@@ -36,7 +36,6 @@ def _for_reading(policy: Policy, url: str) -> Policy:
 )
 @click.option("--record", is_flag=True, help="Keep a video and a trace with the run.")
 @click.option("--auth", "profile", metavar="PROFILE", help="Use a saved login.")
-@click.option("--tenant", metavar="NAME", help="Whose saved login.")
 @click.option("--provider", metavar="local|cdp", help="cdp drives a browser outside, which is not confined.")
 @click.option("--cdp-endpoint", metavar="URL", help="That browser's address.")
 @sandbox_flags
