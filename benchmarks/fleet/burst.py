@@ -77,7 +77,8 @@ async def measure(fleet, count, parts):
     spread("from asking to the first command's answer, one at a time", alone)
     print("\n| For each sandbox | Memory, MiB | CPU to start and end, ms | CPU while idle, ms a second |")
     print("|---|---|---|---|")
-    turn = {name: (starting[name] + ending[name]) / count for name in parts}
+    anyway = {name: empty[name] / REST_SECONDS * (seconds + closing) for name in parts}
+    turn = {name: max(starting[name] + ending[name] - anyway[name], 0) / count for name in parts}
     idle = {name: max(holding[name] - empty[name], 0) / REST_SECONDS / count for name in parts}
     for name in parts:
         print(f"| {name} | {memory[name]:.3f} | {turn[name] * 1000:.1f} | {idle[name] * 1000:.3f} |")

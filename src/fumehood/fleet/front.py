@@ -193,7 +193,7 @@ def _add_own(api: Api, front: Front) -> None:
 
     @api.route("GET /runs/{run}/refusals", "run", "approve", gives=list[Refusal])
     async def list_refusals(ask: Ask) -> list[Refusal]:
-        """From the node while it runs, since the copy here is a moment behind."""
+        """What the gateway has refused, each with what would allow it."""
         box = (found := front.boxes.get((run := runs.own_run(ask)).id)) and found[0]
         return await (box.refusals() if box and box.is_open else offload(refusals_of, front.store, run))
 

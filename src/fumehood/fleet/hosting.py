@@ -6,6 +6,7 @@ import hmac
 import math
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import msgspec
@@ -121,6 +122,7 @@ class Host(Service):
         self._starts = asyncio.Semaphore(_MOST_STARTING)
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_frozen = False
+        self._reader = ThreadPoolExecutor(1, "news")  # the usual threads may all be ending sandboxes
 
     @property
     def is_busy(self) -> bool:
@@ -212,7 +214,12 @@ class Host(Service):
         for _ in range(_NEWS_ROUNDS):
             is_due = owner.has_news.is_set()
             owner.has_news.clear()
-            if (pieces := await offload(self._news, beat.have)) or is_due:
+            reading = asyncio.get_running_loop().run_in_executor(self._reader, self._news, beat.have)
+            try:
+                pieces = await asyncio.wait_for(reading, beat.presence.lease / 4)
+            except TimeoutError:  # a busy record must not cost the owner its lease
+                break
+            if pieces or is_due:
                 return pieces
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(owner.has_news.wait(), _NEWS_SECONDS)

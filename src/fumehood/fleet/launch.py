@@ -20,6 +20,13 @@ _PINNED = (
     "dashboard-agent-grpc-port",
     "metrics-export-port",
 )
+_TURNED_OFF = (
+    "RAY_enable_worker_prestart",  # a node needs one worker, not one for each core
+    "RAY_memory_monitor_refresh_ms",  # it would end that worker, and all sandboxes with it
+    # Sandboxes inherit these two. With the first, the kernel would end a supervisor before its greedy command.
+    "RAY_worker_oom_score_adjustment",
+    "RAY_worker_niceness",
+)
 
 
 def resource(ability: str) -> str:
@@ -103,7 +110,8 @@ def start(
         # Without this file the head asks the clouds' metadata addresses, even with usage statistics off.
         if not (config := Path("~/ray_bootstrap_config.yaml").expanduser()).exists():
             config.write_text("{}\n")
-    os.environ.setdefault("RAY_enable_worker_prestart", "0")  # a node needs one worker, not one for each core
+    for name in _TURNED_OFF:
+        os.environ.setdefault(name, "0")
     from ray.scripts.scripts import start as start_ray
 
     keep_quiet(address)

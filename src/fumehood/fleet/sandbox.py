@@ -16,6 +16,7 @@ from fumehood.fleet.messages import Caps, Piece, Terms, Ticket
 from fumehood.fleet.shadow import Shadow
 from fumehood.policy.model import Policy
 from fumehood.record.control import is_watched, stop_all_marker
+from fumehood.record.refusals import Refusal, refusals_of
 from fumehood.record.tenants import OWNER
 from fumehood.sandbox import asynchronous, options
 from fumehood.sandbox.bridge import on_loop
@@ -24,8 +25,10 @@ from fumehood.sandbox.files import StrPath
 from fumehood.sandbox.options import Options
 from fumehood.sandbox.remote import proxy, wire
 from fumehood.sandbox.remote.calls import sendable
+from fumehood.sandbox.remote.problems import NotFoundError
 from fumehood.sandbox.remote.sandbox import RemoteSandbox, RemoteSnapshot
 from fumehood.saved.snapshots import Snapshot
+from fumehood.server.runs import RunInfo
 from fumehood.threads import offload
 
 if TYPE_CHECKING:
@@ -175,6 +178,16 @@ class FleetSandbox(RemoteSandbox):
         ):  # then it has ended, and its secrets are revoked all the same
             await super().stop(revoke=revoke)
         await self.until_ended()
+
+    @on_loop
+    async def refusals(self) -> list[Refusal]:
+        """From the record here, once that has caught up; so they outlast the node."""
+        self._line.check_started()
+        assert self.shadow
+        with contextlib.suppress(NodeLostError, NotFoundError):
+            if not self.shadow.ended.is_set():
+                await self.shadow.reach((await self._ask("GET", f"/runs/{self.id}", kind=RunInfo)).events)
+        return await offload(refusals_of, self._fleet.store, self.shadow.run)
 
     @on_loop
     async def snapshot(self, folder: StrPath | None = None, *, memory: bool = False) -> Snapshot:

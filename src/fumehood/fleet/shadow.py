@@ -38,7 +38,7 @@ class Shadow:
         self.revokes = True
         self.is_stopping = False
         self.revoked: dict[str, str | None] = {}
-        self.ended = asyncio.Event()
+        self.ended, self._moved = asyncio.Event(), asyncio.Event()
         self._store, self._shelf, self._keep, self._revoke = store, shelf, keep, revoke
         self._news: asyncio.Queue[Piece | NodeLostError] = asyncio.Queue()
         self._live = LiveRun.begin(store, first.run.id)
@@ -46,6 +46,11 @@ class Shadow:
 
     def receive(self, news: Piece | NodeLostError) -> None:
         self._news.put_nowait(news)
+
+    async def reach(self, events: int) -> None:
+        while self.run.events < events and not self.ended.is_set():
+            self._moved.clear()
+            await self._moved.wait()
 
     async def follow(self, line: Line) -> None:
         """Until the run has ended, or its node is lost."""
@@ -59,6 +64,7 @@ class Shadow:
             while not (self.run.ended or lost):
                 if isinstance(news := await self._news.get(), Piece):
                     self.run = await offload(records.take, self._shelf, self._store, news)
+                    self._moved.set()
                 else:
                     lost = news
         finally:
@@ -67,6 +73,7 @@ class Shadow:
                 await offload(self._end, lost)
             finally:
                 self.ended.set()
+                self._moved.set()
 
     def _end(self, lost: NodeLostError | None) -> None:
         with contextlib.suppress(FumehoodError):  # then the shelf still has what is missing here

@@ -1,0 +1,43 @@
+"""What can be checked of the deployment files without a cluster or a container engine."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+TOP = Path(__file__).parents[2]
+
+
+@pytest.mark.big
+def test_the_manifest_gives_ray_start_what_it_takes_and_offers_what_sandboxes_ask_for():
+
+    spec = yaml.safe_load((TOP / "deploy/kuberay.yaml").read_text())["spec"]
+    assert spec["authOptions"] == {"mode": "token"}
+    code = """
+import json, ray
+from ray.scripts.scripts import start
+from fumehood import Policy
+from fumehood.fleet.cluster import needs_of
+flags = [name for each in start.params for name in each.opts]
+print(json.dumps([ray.__version__, flags, list(needs_of(Policy(), browser=True))]))
+"""
+    version, flags, needs = json.loads(subprocess.check_output([sys.executable, "-c", code]))
+    assert spec["rayVersion"] == version
+    for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"]):
+        assert "node-ip-address" in group["rayStartParams"]
+        assert {f"--{name}" for name in group["rayStartParams"]} <= set(flags)
+    (offered,) = shlex.split(spec["workerGroupSpecs"][0]["rayStartParams"]["resources"])
+    assert {*json.loads(offered), "CPU", "memory"} == set(needs)
+
+
+def test_the_container_file_copies_what_exists_and_installs_what_setup_would():
+    text = (TOP / "deploy/Containerfile").read_text()
+    copied = [name for line in re.findall("(?m)^COPY (.*)", text) for name in line.split()[:-1]]
+    assert copied and all((TOP / name).exists() for name in copied)
+    assert f"python:{(TOP / '.python-version').read_text().strip()}-" in text
+    assert {"bubblewrap", "libseccomp2", "git", "chromium-headless-shell"} <= set(text.split())
