@@ -111,6 +111,8 @@ def test_the_fence_closes_the_fleets_machines_and_no_other():
 def test_placement_follows_memory_cpu_and_browser_and_nodes_need_no_worker_for_each(cluster, fleet):
     with fleet.sandbox(on(A)) as first, fleet.sandbox(on(B)) as second, fleet.sandbox(browser=True) as third:
         assert [each._core.node for each in (first, second, third)] == [A, B, B]
+        with pytest.raises(UsageError, match="belongs to one machine"):
+            third.browser.save_login("shop", ["https://shop.test"])
         assert second.exec("echo hello").stdout == "hello\n"
         assert [len(cluster.workers[each].named("ray::Node")) for each in (A, B)] == [1, 1]
     assert events(first.id, "fleet.node")[0]["address"] == A

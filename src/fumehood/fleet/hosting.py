@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from fumehood.errors import QuotaError, SandboxError
+from fumehood.errors import QuotaError, SandboxError, UsageError
 from fumehood.fleet import records, stock
 from fumehood.fleet.archive import Archive
 from fumehood.fleet.messages import Beat, Caps, Piece, Presence, Ticket
@@ -83,6 +83,8 @@ class _Performer(Performer):
 
     async def perform(self, call: Call, handle: str, arguments: Any) -> Any:
         shelf, home, tenant = self._shelf, self._home, self._tenant
+        if call.name == "save_login":  # it would lie on this node, where nobody could use or remove it
+            raise UsageError("a saved login belongs to one machine; save it from a local sandbox")
         if call.method in (AsyncSandbox.rollback, AsyncSandbox.mount):
             arguments.snapshot = await offload(stock.get_snapshot, shelf, home, tenant, arguments.snapshot)
         if call.method is not AsyncSandbox.snapshot:

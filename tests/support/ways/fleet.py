@@ -17,14 +17,34 @@ CANNOT = server.CANNOT | {  # a node is a server too
         sandbox/test_everyday_tools.py::test_https_from[requests*
         sandbox/test_limits.py::test_the_record_says_what_is_enforced_and_what_is_watched
         sandbox/test_python.py::test_plots_and_tables
+        lookup/test_inspect.py::test_one_call_tells_all_and_is_current_after_each_edit
+        lookup/test_inspect.py::test_a_package_that_was_just_installed_is_known
+        lookup/test_inspect.py::test_mistakes_are_explained_and_a_server_that_was_ended_comes_back
+        lookup/test_tools.py::test_search_and_inspection_come_labelled_as_data
+        gateway/test_own_ports.py::test_a_port_that_opens_between_the_decision_and_the_connection
+        gateway/test_secrets.py::test_a_websocket_works_and_is_masked_across_fragments
+        gateway/test_traffic.py::test_websockets
         gateway/test_allowlist.py::test_the_company_proxy_sees_only_what_is_allowed
         gateway/test_allowlist.py::test_a_wrong_proxy_password_is_explained_and_not_shown
         gateway/test_allowlist.py::test_a_name_at_a_private_address_needs_internal
         gateway/test_allowlist.py::test_the_address_that_was_judged_is_dialled_and_a_refused_name_is_never_looked_up
     """,
     "a node's own addresses and low ports are closed to its sandboxes": """
+        gateway/test_flow.py::test_with_private_data_a_preset_serves_what_is_locked
         gateway/test_allowlist.py::test_a_host_can_be_named_by_its_address
         gateway/test_allowlist.py::test_a_preset_drops_credentials_headers_and_queries
+    """,
+    "saved logins, named workspaces and the building of templates belong to one machine": """
+        browser/test_logins.py::*
+        lookup/test_tools.py::test_a_model_saves_a_skill_and_finds_it_in_the_next_sandbox
+        saved/test_named.py::*
+        saved/test_templates.py::test_a_failed_set_up_says_why_and_stores_nothing
+        saved/test_templates.py::test_services_are_ready_at_the_start_after_a_rollback_and_in_a_fork
+    """,
+    "it looks in the owner's state folder for what the node and the store have": """
+        gateway/test_traffic.py::test_a_write_is_on_record_before_it_is_sent_and_its_outcome_after
+        saved/test_snapshots.py::test_a_later_snapshot_shares_what_has_not_changed
+        workspace/test_changes.py::test_discarding_after_a_conflict_leaves_no_content
     """,
     "a Pool is local, and does not have the fleet's snapshots": """
         sandbox/test_pool.py::test_imports_a_browser_and_a_folder_are_there_at_once
