@@ -14,6 +14,7 @@ import msgspec
 from fumehood.browser.downloads import Download, _safe_name
 from fumehood.errors import FumehoodError, LimitError, ServerError, WorkspaceError
 from fumehood.gateway.boundary import Owner
+from fumehood.gateway.secrets import Secrets
 from fumehood.record.sightings import Sighting
 from fumehood.record.store import Status
 from fumehood.sandbox.remote.mirror import Mirror
@@ -29,6 +30,9 @@ class Keeping:
     def __init__(self, line: Line, folder: str | None, owner: Owner) -> None:
         self._owner = owner
         self.folder = folder
+        self.secrets: Secrets | None = (
+            None  # if they are read already: a command may issue a new key each time
+        )
         self.mirror: Mirror | None = None
         self._line = line
         self._turn = asyncio.Lock()
@@ -39,7 +43,7 @@ class Keeping:
     def _begin(self) -> Mirror:
         line = self._line
         self.mirror = self.mirror or Mirror(
-            line.policy, self._owner, self.folder, str(line.connection.url), line.id
+            line.policy, self._owner, self.folder, str(line.connection.url), line.id, self.secrets
         )
         return self.mirror
 

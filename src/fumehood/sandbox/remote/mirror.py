@@ -34,7 +34,13 @@ class Mirror:
     """Every method blocks."""
 
     def __init__(
-        self, policy: Policy, owner: Owner, folder: str | None, server: str, remote_run: str
+        self,
+        policy: Policy,
+        owner: Owner,
+        folder: str | None,
+        server: str,
+        remote_run: str,
+        secrets: Secrets | None,
     ) -> None:
         store = open_store()
         project = None if folder is None else check_project(folder, store.home)
@@ -45,7 +51,8 @@ class Mirror:
             self.workspace = workspace = Workspace(policy, project, store.home, run.scratch, surveyed=True)
             if project:
                 workspace.plan(
-                    Secrets(policy, HostCommands(policy, project, []), Masker(), owner.secrets), None
+                    secrets or Secrets(policy, HostCommands(policy, project, []), Masker(), owner.secrets),
+                    None,
                 )
                 workspace.fill(run.id, None)
             self._log = Log(store, store.create(run.id, f"on {server}", project))
