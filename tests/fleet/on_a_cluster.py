@@ -1,5 +1,6 @@
 """A head, two workers and SeaweedFS, each in its own network namespace. The last test destroys the workers."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -20,9 +21,10 @@ from support.shell import write
 import fumehood
 from fumehood import Policy, QuotaError, Sandbox, SandboxError, UsageError
 from fumehood.dashboard.owners import Owners
-from fumehood.fleet import Fleet, NodeLostError, records
+from fumehood.fleet import Fleet, NodeLostError, records, stock
 from fumehood.fleet.archive import Archive
 from fumehood.fleet.fence import Fence, port_range
+from fumehood.fleet.link import Link
 from fumehood.fleet.owner import fetch
 from fumehood.fleet.shelf import Shelf
 from fumehood.record import recorder
@@ -183,6 +185,85 @@ def test_a_project_comes_home_and_snapshots_and_templates_cross_nodes(fleet, pro
         assert box.exec("cat ~/tool").stdout == "built\n"
 
 
+def test_owners_that_give_one_name_to_different_templates_each_get_their_own(fleet, monkeypatch):
+    mine, put = (
+        Policy(limits=ON[B], template={"name": "same", "setup": ["echo mine > ~/who"]}),
+        stock.put_template,
+    )
+    Sandbox(mine).close()
+
+    def overtaken(shelf, home, name):
+        own = put(shelf, home, name)
+        shelf.put(f"templates/names/{name}", b'{"key": "0123456789abcdef", "services": {}}')
+        return own
+
+    monkeypatch.setattr(stock, "put_template", overtaken)
+    with fleet.sandbox(mine, template="same") as box:
+        assert box.exec("cat ~/who").stdout == "mine\n"
+
+
+def test_a_failing_store_costs_no_event_and_a_failing_copy_ends_the_sandbox(fleet, monkeypatch):
+    def fail(*_):
+        raise fumehood.RecordError("it is full")
+
+    with fleet.sandbox(on(A)) as box, monkeypatch.context() as patch:
+        patch.setattr(Shelf, "has", fail)
+        box.exec("true")
+        box.close()
+    assert events(box.id, "command.end") and events(box.id, "run.end")[0]["status"] == "finished"
+
+    with fleet.sandbox(on(A)) as box:
+        monkeypatch.setattr(records, "take", fail)
+        with contextlib.suppress(fumehood.FumehoodError):
+            box.exec("sleep 999")
+        assert not box.is_open
+    until(lambda: any(each.run.ended for each in records.shelved(fleet.shelf, box.id)))
+
+
+def test_a_folder_that_is_open_to_all_keeps_its_content_to_the_owner(tmp_path):
+    tmp_path.chmod(0o755)
+    Shelf(tmp_path).put("records/run/0", b"output")
+    assert {each.stat().st_mode & 0o777 for each in tmp_path.iterdir()} == {0o700}
+
+
+def test_a_refused_connection_is_no_proof_that_a_node_has_died(monkeypatch, tmp_path):
+    tries = []
+
+    async def refused_once(link, late):
+        tries.append(late)
+        if len(tries) == 1:
+            raise fumehood.ServerError("refused") from ConnectionRefusedError()
+        return []
+
+    monkeypatch.setattr(Link, "_ask", refused_once)
+    link = Link.__new__(Link)
+    link._lease = 60
+    assert asyncio.run(link._round()) == ""
+    assert tries[1] > tries[0], "a second try must not renew the whole lease"
+
+
+def test_a_secrets_command_runs_once_and_a_value_that_has_run_out_is_withdrawn(
+    fleet, outside, project, tmp_path
+):
+    log, key = tmp_path / "issued", write(tmp_path, {"key": "dummy-short-lived"}) / "key"
+    secrets = {
+        "ONCE": {"command": ["sh", "-c", f"echo dummy-issued-key | tee -a {log}"]},
+        "KEY": {"file": str(key), "ttl": "0.2s"},
+    }
+    shop = outside.site("a.test", "https", address=OUTSIDE)
+    network = {"resolve": {shop.name: OUTSIDE}, "ca_files": [outside.ca_file]}
+    with fleet.sandbox(on(A, secrets=secrets, services=service(shop), network=network), project) as box:
+
+        def works():
+            return box.exec(f"curl -fsS {shop.url}/orders").exit_code == 0
+
+        assert works() and log.read_text() == "dummy-issued-key\n"
+        key.unlink()
+        until(lambda: not works())
+        write(tmp_path, {"key": "dummy-back-again"})
+        until(works)
+
+
 def test_a_finished_record_is_in_the_store_for_any_machine(fleet, tmp_path):
     with fleet.sandbox(on(B)) as box:
         box.exec("echo recorded")
@@ -300,6 +381,28 @@ def test_no_sandbox_reaches_ray_and_ray_wants_its_token(cluster, fleet, shop):
         assert gets_in or "authentica" in done.stderr.lower()
 
 
+def test_a_node_imports_nothing_from_its_owners_folder_and_wants_rays_authentication(fleet, monkeypatch):
+    from ray._private.worker import global_worker
+
+    from fumehood.fleet.node import Node
+
+    assert not global_worker.core_worker.get_job_config().py_driver_sys_path
+    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
+    with pytest.raises(UsageError, match="without token authentication"):
+        Node()
+
+
+def test_no_mount_shows_the_state_folder_of_a_nodes_machine(cluster, fleet, tmp_path):
+    def mounting(source):
+        return on(A, workspace={"mounts": [{"source": str(source), "target": "/data"}]})
+
+    with fleet.sandbox(mounting(write(tmp_path, {"open/note": "shown"}) / "open")) as box:
+        assert box.exec("cat /data/note").stdout == "shown"
+    with pytest.raises(UsageError, match="state folder"):
+        fleet.sandbox(mounting(cluster.workers[A].folder))
+    assert not (cluster.workers[A].folder / "state/live").exists(), "an owner there would clash with the node"
+
+
 def test_the_head_dials_nothing_beyond_the_fleet(cluster):
     dialled = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"(?:::ffff:)?([^"]+)"', cluster.trace.read_text()))
     assert HEAD in dialled
@@ -370,7 +473,9 @@ def test_markdown_tests_run_on_the_fleet(cluster, shop, project):
     tests = {"good_test.md": f"# Good\n\n- Open {shop.url}/\n- Verify that 'Welcome' is visible\n"}
     policy = f'[network]\nallow = ["{shop.place}"]\nresolve = {{ "shop.test" = "{OUTSIDE}" }}\n'
     write(project, tests | {"policy.toml": policy})
-    said = cli("testmd", "run", ".", "--policy", "policy.toml", "--trust", "--fleet", cluster.address)
+    flags = ["--policy", "policy.toml", "--variables", json.dumps({"key": {"value": SECRET, "secret": True}})]
+    said = cli("testmd", "run", ".", *flags, "--trust", "--fleet", cluster.address)
+    assert not holds(cluster.head, SECRET), "Ray has told the head the command line"
     assert "PASSED good_test.md" in said
     assert events(re.search(r"run ([0-9a-f]{12})", said)[1], "fleet.node")[0]["address"] == B
 

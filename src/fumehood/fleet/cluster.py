@@ -5,7 +5,7 @@ import contextlib
 import os
 import socket
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 from fumehood.errors import QuotaError, ServerError, UsageError
@@ -37,6 +37,23 @@ def _own_address(address: str) -> str:
         raise ServerError(f"no fleet answers at {address}: {error}; check that its head is running") from None
 
 
+class _NoFolders(list[str]):
+    def extend(self, _: Iterable[str]) -> None:
+        """Ray adds this process's folder, which may be a project, to where a node's process imports from."""
+
+
+def _discreet_job() -> Any:
+    """Ray would tell the head our command line, secrets and all, and under `uv run` upload the whole folder."""
+    from ray._private import ray_constants, utils
+    from ray.job_config import JobConfig
+
+    utils.get_entrypoint_name = lambda: "fumehood"
+    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    job = JobConfig()
+    job._py_driver_sys_path = _NoFolders()
+    return job
+
+
 def connect(address: str) -> None:
     """Blocks. Ray has one connection for a process, so it lasts as long as the process does."""
     global _joined
@@ -52,7 +69,10 @@ def connect(address: str) -> None:
         if not ray.is_initialized():  # or this is a job of Ray's, which has connected by itself
             launch.keep_quiet(own)
             try:
-                ray.init(address, log_to_driver=False, logging_level="ERROR", _node_ip_address=own)
+                job = _discreet_job()
+                ray.init(
+                    address, job_config=job, log_to_driver=False, logging_level="ERROR", _node_ip_address=own
+                )
             except (ray.exceptions.RayError, OSError, RuntimeError) as error:
                 raise ServerError(
                     f"cannot join the fleet at {address}: {one_line(str(error), 300)}. Check the token, and that this "

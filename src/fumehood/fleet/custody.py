@@ -1,8 +1,10 @@
 """A sandbox's secrets are read, renewed and revoked at its owner's. Its node gets their values, in memory alone."""
 
+import time
 from collections.abc import Mapping
 from typing import Any
 
+from fumehood.errors import SecretError
 from fumehood.fleet.messages import Terms
 from fumehood.gateway.commands import HostCommands
 from fumehood.gateway.secrets import Secrets
@@ -12,24 +14,42 @@ from fumehood.record.masker import Masker
 _OF_THE_SOURCE = ("env", "file", "command", "json", "ttl", "revoke")
 
 
+class Lent(dict[str, str]):
+    """The values at the node."""
+
+    def get(self, name: str, *_: Any) -> Any:
+        if name not in self:
+            raise SecretError("it has run out, and its owner could not renew it; check its source")
+        return self[name]
+
+    def renew(self, values: Mapping[str, str]) -> None:
+        self.update(values)
+        for name in self.keys() - values.keys():
+            del self[name]
+
+
 class Custody:
     """Every method blocks."""
 
     def __init__(self, policy: Policy, project: str | None, given: Mapping[str, str], masker: Masker) -> None:
         self._policy = policy
-        self._secrets = Secrets(policy, HostCommands(policy, project, []), masker, given)
+        self.secrets = Secrets(policy, HostCommands(policy, project, []), masker, given)
+        self._lapsed: set[str] = set()
         lives = [float(each.ttl) for each in policy.secrets.values() if each.ttl]
         self.renewal = min(lives) / 2 if lives else None
-        self.revoke = self._secrets.revoke
-        self.placeholders = self._secrets.placeholders
 
     def values(self) -> dict[str, str]:
-        return {name: value for name, (value, _) in self._secrets._values.items()}
+        return {name: value for name, (value, _) in self.secrets._values.items() if name not in self._lapsed}
 
     def renewed(self) -> dict[str, str]:
-        for name, secret in self._policy.secrets.items():
-            if secret.ttl:
-                self._secrets._load(name)
+        """Without those that have run out and cannot be read, which a local sandbox could not use either."""
+        for name in (name for name, secret in self._policy.secrets.items() if secret.ttl):
+            try:
+                self.secrets._load(name)
+                self._lapsed.discard(name)
+            except SecretError:
+                if time.monotonic() >= self.secrets._values[name][1]:
+                    self._lapsed.add(name)
         return self.values()
 
     def terms(self) -> Terms:

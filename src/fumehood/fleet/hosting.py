@@ -7,6 +7,7 @@ import math
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,12 +15,13 @@ import msgspec
 from fumehood.errors import QuotaError, SandboxError, UsageError
 from fumehood.fleet import records, stock
 from fumehood.fleet.archive import Archive
+from fumehood.fleet.custody import Lent
 from fumehood.fleet.messages import Beat, Caps, Piece, Presence, Ticket
 from fumehood.fleet.shelf import Shelf
 from fumehood.fleet.warmth import Warmth
 from fumehood.policy.model import Policy
 from fumehood.policy.units import Duration, Size
-from fumehood.record.freeze import set_frozen
+from fumehood.record.freeze import is_frozen, set_frozen
 from fumehood.record.tenants import check_name
 from fumehood.sandbox.asynchronous import AsyncSandbox
 from fumehood.sandbox.pool import AsyncPool
@@ -39,6 +41,14 @@ _NEWS_SECONDS = 0.2
 _NEWS_ROUNDS = 5
 _MOST_STARTING = 2 * len(os.sched_getaffinity(0))  # more would only keep the leases' renewals waiting
 _MOST_NEWS_BYTES = 16 << 20
+
+
+def _check_mounts(policy: Policy, machines_home: Path) -> None:
+    """A sandbox hides only the node's state folder, which lies in the machine's."""
+    for mount in policy.workspace.mounts:
+        source = Path(os.path.realpath(policy.path(mount.source)))
+        if source.is_relative_to(machines_home) or machines_home.is_relative_to(source):
+            raise UsageError(f"the mount {source} would show the node's state folder; mount another")
 
 
 class _Unbounded(Settings):
@@ -111,6 +121,7 @@ class _Owner:
         self.has_news = asyncio.Event()
         self.is_frozen = False
         self.timer: asyncio.TimerHandle | None = None
+        self.until = -math.inf
 
 
 class Host(Service):
@@ -123,7 +134,7 @@ class Host(Service):
         self._owners: dict[str, _Owner] = {}
         self._starts = asyncio.Semaphore(_MOST_STARTING)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._is_frozen = False
+        self._is_frozen = is_frozen(self.home)  # a process that was killed may have left it so
         self._reader = ThreadPoolExecutor(1, "news")  # the usual threads may all be ending sandboxes
 
     @property
@@ -135,11 +146,12 @@ class Host(Service):
             set_frozen(self.home, wanted)
             self._is_frozen = wanted
 
-    def _renew(self, presence: Presence) -> _Owner:
-        owner = self._owners.setdefault(presence.owner, _Owner())
-        if owner.timer:
-            owner.timer.cancel()
-        owner.timer = asyncio.get_running_loop().call_later(presence.lease, self._evict, presence)
+    def _renew(self, presence: Presence, late: float = 0) -> _Owner:
+        owner, loop = self._owners.setdefault(presence.owner, _Owner()), asyncio.get_running_loop()
+        if (until := loop.time() + presence.lease - late) > owner.until:
+            if owner.timer:
+                owner.timer.cancel()
+            owner.timer, owner.until = loop.call_at(until, self._evict, presence), until
         owner.is_frozen = presence.frozen
         self._follow_freezes()
         return owner
@@ -153,16 +165,26 @@ class Host(Service):
         self._follow_freezes()
 
     async def _box(self, owner: _Owner, tenant: str, ticket: Ticket) -> AsyncSandbox:
-        flags, policy, template = dict(ticket.flags), ticket.policy.policy(), None
+        flags, policy = dict(ticket.flags), ticket.policy.policy()
+        _check_mounts(policy, self.home.parent)
         if name := flags.get("snapshot"):
             flags["snapshot"] = await offload(stock.get_snapshot, self.shelf, self.home, tenant, name)
         if name := flags.get("template"):
-            template = await offload(stock.get_template, self.shelf, self.home, name)
+            flags["template"] = await offload(
+                stock.get_template, self.shelf, self.home, name, ticket.template
+            )
         flags |= {"tenant": tenant, "narrow": [each.policy() for each in ticket.narrow]}
         flags["approver"] = (lambda _: "later") if ticket.attended else None
         # A warm sandbox would keep a secret here, or a snapshot in use, with nobody needing it.
         if ticket.warm and not (ticket.secrets or ticket.project or flags.get("snapshot")):
-            kind = (tenant, ticket.policy, ticket.narrow, ticket.flags, ticket.attended, template)
+            kind = (
+                tenant,
+                ticket.policy,
+                ticket.narrow,
+                ticket.flags,
+                ticket.attended,
+                flags.get("template"),
+            )
             box = await owner.warmth.take(
                 msgspec.json.encode(kind),
                 ticket.title,
@@ -175,7 +197,7 @@ class Host(Service):
         return box
 
     async def open(self, tenant: str, ticket: Ticket) -> Piece:
-        owner = self._renew(ticket.presence)
+        owner, ticket.secrets = self._renew(ticket.presence), Lent(ticket.secrets)
         owner.boxes.add(box := await self._box(owner, tenant, ticket))
         try:
             async with contextlib.nullcontext() if box._starting else self._starts:
@@ -212,7 +234,7 @@ class Host(Service):
 
     async def beat(self, beat: Beat) -> list[Piece]:
         """Answers when there is news, and otherwise within a second."""
-        owner = self._renew(beat.presence)
+        owner = self._renew(beat.presence, beat.late)
         for _ in range(_NEWS_ROUNDS):
             is_due = owner.has_news.is_set()
             owner.has_news.clear()

@@ -112,6 +112,8 @@ def start(
             config.write_text("{}\n")
     for name in _TURNED_OFF:
         os.environ.setdefault(name, "0")
+    # Ray's agent then reports once, as it starts. Each later report would have every owner's command line.
+    os.environ["REPORTER_UPDATE_INTERVAL_MS"] = str(10**12)
     from ray.scripts.scripts import start as start_ray
 
     keep_quiet(address)

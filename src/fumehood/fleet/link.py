@@ -31,14 +31,6 @@ class NodeLostError(SandboxError):
     """The sandbox's node has died, or cannot be reached. Nothing is repeated elsewhere."""
 
 
-def _was_refused(error: BaseException | None) -> bool:
-    if isinstance(error, BaseExceptionGroup):
-        return all(map(_was_refused, error.exceptions))
-    return isinstance(error, ConnectionRefusedError) or bool(
-        error and _was_refused(error.__cause__ or error.__context__)
-    )
-
-
 class Line(Connection):
     """Requests to a node, which end when the node is lost. It is aimed once Ray has chosen the node."""
 
@@ -112,23 +104,22 @@ class Link:
         self._heard.set()
         self._heard = asyncio.Event()
 
-    async def _ask(self) -> list[Piece]:
+    async def _ask(self, late: float) -> list[Piece]:
         have = {name: each.run.events for name, each in self.shadows.items()}
-        body = wire.dumps(Beat(self.presence(), have))
+        body = wire.dumps(Beat(self.presence(), have, late))
         async with Connection.stream(self._line, "POST", "/beat", body) as response:
             return wire.loads(await response.aread(), list[Piece])
 
     async def _round(self) -> str:
-        """Returns why the node is lost, if it is."""
+        """Returns why the node is lost, if it is. A refusal proves nothing: a firewall may have sent it."""
+        began = time.monotonic()
         try:
             async with asyncio.timeout(self._lease * _MARGIN):
                 while True:
                     try:
-                        pieces = await self._ask()
+                        pieces = await self._ask(time.monotonic() - began)
                         break
-                    except (FumehoodError, ValueError) as error:
-                        if _was_refused(error):
-                            return "its process has died"
+                    except FumehoodError, ValueError:
                         await asyncio.sleep(_RETRY_SECONDS)
         except TimeoutError:
             return f"it has not answered for {self._lease * _MARGIN:g} s"

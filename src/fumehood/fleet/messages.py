@@ -8,6 +8,7 @@ from fumehood.agents.forms import Form
 from fumehood.agents.variables import Variable
 from fumehood.policy.model import Policy
 from fumehood.record.store import Run
+from fumehood.saved.templates import Name
 
 
 class Card(NamedTuple):
@@ -65,6 +66,7 @@ class Ticket(msgspec.Struct):
     warm: int
     idle: float | None
     caps: Caps | None
+    template: Name | None  # the owner's own, whoever has given that name to another since
 
 
 class Piece(msgspec.Struct):
@@ -84,6 +86,7 @@ class Beat(msgspec.Struct):
 
     presence: Presence
     have: dict[str, int]
+    late: float  # for how long the owner has been trying; that much of the lease is used up
 
 
 class Assignment(msgspec.Struct):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import ray
 
-from fumehood.errors import FumehoodError
+from fumehood.errors import FumehoodError, UsageError
 from fumehood.fleet import fence, stock
 from fumehood.fleet.hosting import Host
 from fumehood.fleet.messages import Card
@@ -20,6 +20,7 @@ from fumehood.fleet.shelf import Shelf
 from fumehood.gateway import certificates, own_ports
 from fumehood.policy import hosts
 from fumehood.record import recorder
+from fumehood.record.home import state_home
 from fumehood.server.running import Running, Tls
 
 _LOOK_SECONDS = 5
@@ -28,6 +29,12 @@ _IDLE_SECONDS = 120  # the autoscaler keeps a node for as long as it has an acto
 
 class Node:
     def __init__(self) -> None:
+        if os.environ.get("RAY_AUTH_MODE") != "token":
+            raise UsageError(
+                "its Ray runs without token authentication; start it with `fumehood fleet start`"
+            )
+        # An owner on this machine keeps its copy of a run under the same id.
+        os.environ["FUMEHOOD_HOME"] = str(state_home() / "node")
         address, key, self._shelf = ray.util.get_node_ip_address(), secrets.token_hex(32), Shelf()
         self._fence = fence.Fence(fence.port_range(os.environ.get(fence.VARIABLE, "")))
         self._look_around()

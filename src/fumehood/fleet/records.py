@@ -56,13 +56,13 @@ def shelved(shelf: Shelf, name: str) -> Iterator[Piece]:
             yield msgspec.msgpack.decode(content, type=Piece)
 
 
-def take(shelf: Shelf, store: Store, piece: Piece) -> Run:
+def take(shelf: Shelf | None, store: Store, piece: Piece) -> Run:
     """Adds what is new in the piece, line for line, so that the node's hash chain still verifies."""
     theirs = piece.run
     run = store.get(theirs.id) or store.create(theirs.id, theirs.title, None, theirs.tenant)
     if run.ended or piece.after > run.events:
         return run
-    if piece.is_last and shelf.has(key := f"records/{run.id}/{_FILES}"):
+    if piece.is_last and shelf and shelf.has(key := f"records/{run.id}/{_FILES}"):
         shelf.get_tree(key, store.artifacts(run.id))
     lines = piece.lines[run.events - piece.after :]
     columns: dict[str, object] = {"started": theirs.started, "size": theirs.size}

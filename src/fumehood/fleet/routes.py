@@ -64,7 +64,7 @@ def node_app(host: Host) -> FastAPI:
 
     @api.route("POST /sandboxes/{id}/secrets", "run", body=Renewal)
     async def renew_secrets(ask: Ask) -> None:
-        host.registry.find(ask.tenant, ask.path["id"]).extras["secrets"].update(ask.body.secrets)
+        host.registry.find(ask.tenant, ask.path["id"]).extras["secrets"].renew(ask.body.secrets)
 
     @api.route("POST /sandboxes/{id}/test", "run", body=Assignment, gives=RunResult)
     async def run_test(ask: Ask) -> RunResult:

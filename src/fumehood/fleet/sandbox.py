@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from fumehood.errors import FumehoodError, SandboxError, UsageError
+from fumehood.errors import FumehoodError, RecordError, SandboxError, UsageError
 from fumehood.fleet import cluster, stock
 from fumehood.fleet.custody import Custody
 from fumehood.fleet.link import Line, Link, NodeLostError
@@ -28,6 +28,7 @@ from fumehood.sandbox.remote.calls import sendable
 from fumehood.sandbox.remote.problems import NotFoundError
 from fumehood.sandbox.remote.sandbox import RemoteSandbox, RemoteSnapshot
 from fumehood.saved.snapshots import Snapshot
+from fumehood.saved.templates import Name
 from fumehood.server.runs import RunInfo
 from fumehood.threads import offload
 
@@ -73,13 +74,14 @@ class FleetSandbox(RemoteSandbox):
         self.connection = Line()
         self._fleet, self._flags, self._needs = fleet, flags, cluster.needs_of(whole, browser=browser)
         self._created_ns = time.time_ns()
+        self._template: Name | None = None
         self._following: asyncio.Task[None] | None = None
         self._join(proxy.Line(self.connection, whole), workspace)
 
     def _ticket(self, link: Link, custody: Custody) -> bytes:
         settings, given, fleet = self._settings, dict(self._flags), self._fleet
         flags: dict[str, Any] = {name: given[name] for name in _AS_GIVEN if name in given}
-        flags["env"] = settings.env | custody.placeholders
+        flags["env"] = settings.env | custody.secrets.placeholders
         if snapshot := given.get("snapshot"):
             flags["snapshot"] = snapshot.id if isinstance(snapshot, Snapshot) else str(snapshot)
         ticket = Ticket(
@@ -94,17 +96,19 @@ class FleetSandbox(RemoteSandbox):
             fleet.warm,
             self.idle,
             self.caps,
+            self._template,
         )
         return sendable(msgspec.to_builtins(ticket, enc_hook=os.fspath))
 
     def _prepare(self) -> Custody:
         if name := self._flags.get("template"):
-            stock.put_template(self._fleet.shelf, self._fleet.store.home, name)
+            self._template = stock.put_template(self._fleet.shelf, self._fleet.store.home, name)
         folder = self._keeping.folder and os.path.realpath(self._keeping.folder)
         return Custody(self.policy, folder, self._settings.owner.secrets, self.job.masker)
 
     async def _create(self) -> None:
         fleet, custody = self._fleet, await offload(self._prepare)
+        self._keeping.secrets = custody.secrets
         fleet.check_open()
         async with contextlib.AsyncExitStack() as held:
             fleet.boxes.add(self)
@@ -114,11 +118,13 @@ class FleetSandbox(RemoteSandbox):
             self.queued = time.monotonic() - began
             link = await held.enter_async_context(fleet.link_to(node))
             self.node = self.connection.aim(link, self.tenant).url.host
+            if custody.renewal and time.monotonic() - began > custody.renewal:
+                await offload(custody.renewed)
             first = await self._ask("POST", "/sandboxes", self._ticket(link, custody), Piece)
             self._line.id = first.run.id
             keep = self.policy.record.keep
             self.shadow = shadow = await offload(
-                Shadow, fleet.store, fleet.shelf, first, keep, custody.revoke
+                Shadow, fleet.store, fleet.shelf, first, keep, custody.secrets.revoke
             )
             link.shadows[self.id] = shadow
             held.callback(link.shadows.pop, self.id)
@@ -135,7 +141,12 @@ class FleetSandbox(RemoteSandbox):
 
     async def _follow(self, shadow: Shadow, held: contextlib.AsyncExitStack) -> None:
         async with held:
-            await shadow.follow(self.connection)
+            try:
+                await shadow.follow(self.connection)
+            except (FumehoodError, OSError) as error:  # without its copy here, `stop` would not find it
+                self._line.error = self._line.error or RecordError(f"the run's record failed here: {error}")
+                with contextlib.suppress(FumehoodError):
+                    await self._ask("POST", f"/runs/{self.id}/stop", b"{}")
 
     async def _renew(self, custody: Custody) -> None:
         while custody.renewal:

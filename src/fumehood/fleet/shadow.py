@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from fumehood.errors import FumehoodError
+from fumehood.errors import FumehoodError, RecordError
 from fumehood.fleet import records
 from fumehood.fleet.link import Line, NodeLostError
 from fumehood.fleet.messages import Piece
@@ -17,11 +17,12 @@ from fumehood.fleet.shelf import Shelf
 from fumehood.policy.sections import Keep
 from fumehood.record.control import address_in, peer_of
 from fumehood.record.log import Log
-from fumehood.record.store import Store
+from fumehood.record.store import Run, Store
 from fumehood.sandbox.runs import LiveRun
 from fumehood.threads import offload
 
 _LONGEST_REQUEST = 1 << 20
+_RETRY_SECONDS = 0.5
 _STOPPED = "the run was stopped"  # how every reason begins that calls for revoking
 
 
@@ -63,7 +64,7 @@ class Shadow:
         try:
             while not (self.run.ended or lost):
                 if isinstance(news := await self._news.get(), Piece):
-                    self.run = await offload(records.take, self._shelf, self._store, news)
+                    self.run = await offload(self._take, news)
                     self._moved.set()
                 else:
                     lost = news
@@ -74,6 +75,12 @@ class Shadow:
             finally:
                 self.ended.set()
                 self._moved.set()
+
+    def _take(self, piece: Piece) -> Run:
+        try:
+            return records.take(self._shelf, self._store, piece)
+        except RecordError:  # a failing shelf costs the run's files, and not its last events too
+            return records.take(None, self._store, piece)
 
     def _end(self, lost: NodeLostError | None) -> None:
         with contextlib.suppress(FumehoodError):  # then the shelf still has what is missing here
@@ -89,6 +96,12 @@ class Shadow:
         def reply(fields: dict[str, Any]) -> None:
             writer.write(msgspec.json.encode(fields) + b"\n")
 
+        async def ask(request: bytes) -> Any:
+            try:
+                return await line.ask("POST", f"/sandboxes/{self.run.id}/control", request, dict[str, Any])
+            except FumehoodError as error:
+                return {"error": str(error)}
+
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError, RuntimeError):
             request = await reader.readline()
             if peer_of(writer.get_extra_info("socket"))[1] != os.geteuid():
@@ -97,10 +110,10 @@ class Shadow:
             self.is_stopping |= is_stop
             if is_stop:  # at once, or the caller would take this process for stuck; a silent node ends it too
                 reply({"stopped": True})
-            try:
-                answer = await line.ask("POST", f"/sandboxes/{self.run.id}/control", request, dict[str, Any])
-            except FumehoodError as error:
-                answer = {"error": str(error)}
+            answer = await ask(request)
+            while is_stop and "error" in answer and not self.ended.is_set():
+                await asyncio.sleep(_RETRY_SECONDS)
+                answer = await ask(request)
             if is_stop:
                 await self.ended.wait()
             reply({"revoked": self.revoked} if is_stop else answer)

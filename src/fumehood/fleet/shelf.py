@@ -46,6 +46,8 @@ class Shelf:
         elif os.path.isabs(place):
             with self._reported():
                 os.makedirs(place, 0o700, exist_ok=True)
+                for part in ("records", "snapshots", "templates"):  # a mount point may be open to all
+                    os.makedirs(f"{place}/{part}", 0o700, exist_ok=True)
                 self._store = LocalStore(place)
         else:
             raise UsageError(

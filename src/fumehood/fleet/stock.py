@@ -1,5 +1,6 @@
 """Templates and snapshots on the shelf. A node's own copies are a cache. Every function blocks."""
 
+import hashlib
 import re
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from fumehood.text import one_line
 _SHARED = "shared"  # a file that tells a copy from a snapshot of the machine's own
 
 
-def put_template(shelf: Shelf, home: Path, name: str) -> None:
+def put_template(shelf: Shelf, home: Path, name: str) -> Name | None:
     """If this machine has one of that name, it becomes the fleet's."""
     templates = Templates(home)
     if (target := templates.names().get(name)) and (stored := templates.built(target.key)):
@@ -25,17 +26,21 @@ def put_template(shelf: Shelf, home: Path, name: str) -> None:
             with stored.hold():
                 shelf.put_tree(key, stored.folder)
         shelf.put(f"templates/names/{name}", msgspec.json.encode(target))
+        return target
+    return None
 
 
-def get_template(shelf: Shelf, home: Path, name: str) -> Name:
-    if not (content := shelf.get(f"templates/names/{check_name(name, 'template')}")):
+def get_template(shelf: Shelf, home: Path, name: str, own: Name | None) -> str:
+    """Returns its name on this machine, which goes by its content: owners may mean different ones by theirs."""
+    key = f"templates/names/{check_name(name, 'template')}"
+    if not (content := msgspec.json.encode(own) if own else shelf.get(key)):
         raise UsageError(
             f"there is no template {name}, here or in the fleet; make it with `fumehood template build`"
         )
     target, templates = msgspec.json.decode(content, type=Name), Templates(home)
     shelf.get_tree(f"templates/built/{target.key}.tar", templates.place(check_name(target.key, "template")))
-    templates.give_name(name, target)
-    return target
+    templates.give_name(local := hashlib.sha256(content).hexdigest()[:16], target)
+    return local
 
 
 def put_snapshot(shelf: Shelf, home: Path, taken: Snapshot) -> None:
