@@ -14,6 +14,8 @@ CANNOT = server.CANNOT | {  # a node is a server too
     """,
     "it changes its own process's variables, resolver or cgroups, and the node has its own": """
         sandbox/test_everyday_tools.py::test_uv_run
+        sandbox/test_everyday_tools.py::test_npm_install
+        sandbox/test_everyday_tools.py::test_cargo_build
         sandbox/test_everyday_tools.py::test_https_from[requests*
         sandbox/test_limits.py::test_the_record_says_what_is_enforced_and_what_is_watched
         sandbox/test_python.py::test_plots_and_tables
