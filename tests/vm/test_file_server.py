@@ -3,7 +3,10 @@
 import errno
 import io
 import os
+import socket
 import struct
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -12,7 +15,14 @@ from hypothesis import strategies as st
 from fumehood.isolation.vm import files
 from fumehood.isolation.vm.ninep import HEADER, Handle, Share
 
-OPEN, WALK, READ, WRITE, RENAME, UNLINK = 12, 110, 116, 118, 74, 76
+OPEN, WALK, READ, WRITE, RENAME, UNLINK, ATTACH, LIST, CLOSE = 12, 110, 116, 118, 74, 76, 104, 40, 120
+_SMALL_SERVER = """
+import os, sys
+from fumehood.isolation.vm import files
+os.dup2(0, 3)
+files._MOST_MEMORY = 64 << 20
+files.main()
+"""
 
 
 def text(value):
@@ -62,7 +72,8 @@ def test_a_step_is_one_name(tmp_path, name):
     assert refusal.value.errno == errno.EINVAL
 
 
-def test_open_files_are_taken_up_after_a_rename_and_a_removal(tmp_path):
+def test_open_files_are_taken_up_after_a_rename_and_a_removal(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_SPARE_FOLDER", os.fsencode(tmp_path))
     for name in ("moved", "removed"):
         (tmp_path / name).write_text(name)
     share, other = share_of(tmp_path), Share(cached=False)
@@ -74,6 +85,64 @@ def test_open_files_are_taken_up_after_a_rename_and_a_removal(tmp_path):
     assert files.take_up([other], saved(share)) == files.DONE
     ask(other, WRITE, "<IQI", 2, 0, 2, rest=b"RE")
     assert (read(other, 1), read(other, 3), read(share, 3)) == (b"moved", b"REmoved", b"removed")
+    # On the disk, where it is measured, since the fork can make it grow.
+    assert os.readlink(f"/proc/self/fd/{other.handles[2].fd}").startswith(f"{tmp_path}/")
+    assert os.listdir(tmp_path) == ["new"]
+
+
+def test_the_saved_table_is_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_MOST_SAVED", 10_000)
+    share = share_of(tmp_path)
+    assert saved(share)
+    for number in range(1, 1000):
+        ask(share, WALK, "<IIH", 0, number, 0)
+    with pytest.raises(OSError, match="close them"):
+        saved(share)
+
+
+@pytest.mark.parametrize("damage", [b'{"share": 0, "num', b"[]", b'{"share": 7, "number": 0, "path": ""}'])
+def test_a_damaged_table_is_refused(tmp_path, damage):
+    (table := tmp_path / "table").write_bytes(whole := saved(share_of(tmp_path)).read())
+    assert files.Server().obey(files.LOAD, [os.open(table, os.O_RDONLY)]) == files.DONE
+    table.write_bytes(whole + damage)
+    with pytest.raises(OSError, match="damaged"):
+        files.Server().obey(files.LOAD, [os.open(table, os.O_RDONLY)])
+
+
+class Served:
+    def __init__(self, port):
+        self._port = port
+
+    def answer(self, kind, tag, body):
+        self._port.sendall(HEADER.pack(HEADER.size + len(body), kind, tag) + body)
+        head = self._port.recv(HEADER.size, socket.MSG_WAITALL)
+        return head + self._port.recv(HEADER.unpack(head)[0] - HEADER.size, socket.MSG_WAITALL)
+
+
+def test_listings_cannot_fill_the_hosts_memory(tmp_path):
+    for number in range(1000):
+        (tmp_path / f"{number:0250}").touch()
+    door, far_door = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    ports = [*socket.socketpair(), *socket.socketpair()]
+    with subprocess.Popen([sys.executable, "-c", _SMALL_SERVER], stdin=far_door), door, far_door:
+        socket.send_fds(door, [files.SERVE], [ports[1].fileno(), ports[3].fileno()])
+        ports[1].close()
+        share, names = Served(ports[0]), os.fsencode(tmp_path).split(b"/")[1:]
+        ask(share, ATTACH, "<I", 0)
+        ask(share, WALK, "<IIH", 0, 0, len(names), rest=b"".join(map(text, names)))
+
+        def list_anew(number):
+            ask(share, WALK, "<IIH", 0, number, 0)
+            return ask(share, LIST, "<IQI", number, 0, 100)
+
+        with pytest.raises(OSError) as refusal:
+            all(map(list_anew, range(1, 600)))
+        assert refusal.value.errno == errno.ENOMEM
+        for number in range(1, 10):
+            ask(share, CLOSE, "<I", number)
+        assert list_anew(1)
+    for port in ports:
+        port.close()
 
 
 def test_a_huge_deleted_file_is_not_saved(tmp_path):

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from support.shell import CANARY, cli, ok, sh, soon, write
 
-from fumehood import Policy, Sandbox, SandboxError
+from fumehood import HostError, Policy, Sandbox, SandboxError
+from fumehood.isolation.vm import kit
 
 pytestmark = [pytest.mark.big, pytest.mark.timeout(900)]
 
@@ -29,6 +30,11 @@ os.mkfifo("p"); pipe = os.open("p", os.O_RDWR); os.write(pipe, b"x"); assert os.
 db = sqlite3.connect("db"); db.executescript("pragma journal_mode=wal; create table t(a); insert into t values(7)")
 assert sqlite3.connect("db").execute("select a from t").fetchone() == (7,)
 open(b"\\xff", "w").close(); assert b"\\xff" in os.listdir(b".")
+"""
+_MAPPER = """
+import mmap, time
+file = open("mapped", "w+b"); file.truncate(4); view = mmap.mmap(file.fileno(), 4); print(flush=True)
+input(); view[:] = b"kept"; print(flush=True); time.sleep(600)
 """
 _NOBODY = 65534
 _FORKER = """
@@ -126,6 +132,29 @@ def test_after_sigkill_the_vm_is_gone_and_its_work_can_be_applied(project):
     assert soon(lambda: not any(os.path.exists(f"/proc/{pid}") for pid in pids), 60)
     assert "+unfinished" in cli("diff", run).stdout
     assert (cli("apply", run).returncode, (project / "open.txt").read_text()) == (0, "unfinished\n")
+
+
+@pytest.mark.long
+def test_a_pause_writes_out_mapped_files(project):
+    with Sandbox(workspace=project, isolation="vm") as box:
+        mapper = box.spawn(["python3", "-S", "-c", _MAPPER])
+        mapper.stdout.readline()
+        mapper.write("\n")
+        mapper.stdout.readline()
+        box.pause()
+    assert (cli("apply", box.id).returncode, (project / "mapped").read_text()) == (0, "kept")
+
+
+@pytest.mark.long
+def test_a_damaged_booted_guest_is_dropped(tmp_path, monkeypatch):
+    monkeypatch.setattr(kit, "booted", lambda *_: tmp_path / "booted/one")
+    Sandbox(isolation="vm").close()
+    assert (tmp_path / "booted").stat().st_mode & 0o777 == 0o700
+    os.truncate(tmp_path / "booted/one/memory", 1 << 20)
+    with pytest.raises(HostError, match="could not start"):
+        Sandbox(isolation="vm")
+    with Sandbox(isolation="vm") as box:
+        assert ok(box, "echo again") == "again\n"
 
 
 @pytest.mark.long

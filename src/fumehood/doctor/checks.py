@@ -44,10 +44,14 @@ def _git() -> str:
 
 
 def _sandbox(lab: Lab) -> str:
-    if (result := lab.sandbox().exec("true")).exit_code:
+    if (result := lab.sandbox().exec("uname -r")).exit_code:
         raise HostError(f"a sandbox starts, but cannot run a shell: {result.stderr.strip()}")
     user = f"as the unprivileged user {host.UNPRIVILEGED_ID}" if host.user_to_become() else "as you"
-    return f"starts on Linux {os.uname().release}, and runs {user}"
+    # gVisor's answer is made up.
+    kernel = (
+        f"its own Linux {result.stdout.strip()}" if lab.isolation == "vm" else f"Linux {os.uname().release}"
+    )
+    return f"starts on {kernel}, and runs {user}"
 
 
 def enforcement(lab: Lab) -> tuple[str, dict[str, str]]:

@@ -16,13 +16,14 @@ import threading
 import zlib
 from typing import IO, Any
 
-from fumehood.guest import linux
 from fumehood.isolation.vm.ninep import HEADER, LARGEST_MESSAGE, Handle, Share
 
 LOAD, SERVE, REST, SAVE = b"load", b"serve", b"rest", b"save"
 DONE, BUSY, STALE = b"done", b"busy", b"stale"
 _DOOR_FD = 3
-_MOST_NAMELESS = 256 << 20  # a fork's server keeps them in its memory
+_MOST_MEMORY = 512 << 20  # a guest chooses how many handles and listings we hold, and there may be no cgroup
+_MOST_SAVED = 256 << 20
+_SPARE_FOLDER = b"/view/tmp"  # the sandbox's own, so what grows there counts against its disk limit
 _MADE_BY_US = (b"/run/", b"/etc/")  # each state folder has its own copy of these, with its own times
 
 
@@ -69,7 +70,7 @@ def _stamp(path: bytes) -> list[int] | None:
 def save(shares: list[Share], table: IO[bytes]) -> None:
     """A line for each handle. A file that has no name is in no snapshot, so its bytes follow its line."""
     stored: dict[tuple[int, int], int] = {}
-    room = _MOST_NAMELESS
+    room = _MOST_SAVED
     for place, share in enumerate(shares):
         # A handle that can read comes first, since it supplies the bytes.
         for number, handle in sorted(share.handles.items(), key=lambda item: item[1].flags & os.O_WRONLY):
@@ -83,13 +84,22 @@ def save(shares: list[Share], table: IO[bytes]) -> None:
                 is_new = (key := (info.st_dev, info.st_ino)) not in stored
                 row["nameless"] = stored.setdefault(key, len(stored))
                 row["size"] = info.st_size if is_new and not handle.flags & os.O_WRONLY else 0
-            if (room := room - row["size"]) < 0:
+            line = json.dumps(row).encode() + b"\n"
+            if (room := room - len(line) - row["size"]) < 0:
                 raise OSError(
-                    0, f"deleted files that are still open hold over {_MOST_NAMELESS >> 20}MiB; close them"
+                    0, f"open folders and deleted files hold over {_MOST_SAVED >> 20}MiB; close them"
                 )
-            table.write(json.dumps(row).encode() + b"\n")
+            table.write(line)
             for offset in range(0, row["size"], LARGEST_MESSAGE):
                 table.write(os.pread(handle.fd, LARGEST_MESSAGE, offset))
+
+
+def _nameless_file() -> int:
+    """Not every file system has O_TMPFILE."""
+    path = _SPARE_FOLDER + b"/." + os.urandom(16).hex().encode()
+    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    os.unlink(path)
+    return fd
 
 
 def take_up(shares: list[Share], table: IO[bytes]) -> bytes:
@@ -106,7 +116,7 @@ def take_up(shares: list[Share], table: IO[bytes]) -> bytes:
                 raise OSError(0, f"{row['path']} was in use, and has changed on the host since")
         if "nameless" in row:
             if row["nameless"] not in nameless:
-                nameless[row["nameless"]] = linux.memory_file(b"nameless")
+                nameless[row["nameless"]] = _nameless_file()
             handle.fd, handle.flags = os.dup(nameless[row["nameless"]]), row["flags"]
             for offset in range(0, row["size"], LARGEST_MESSAGE):
                 os.pwrite(handle.fd, table.read(min(LARGEST_MESSAGE, row["size"] - offset)), offset)
@@ -150,21 +160,28 @@ class Server:
         try:
             with open(fd, "rb") as table:
                 return take_up(self._shares, table)
-        except OSError:
+        except (OSError, ValueError, LookupError, TypeError) as error:
             for share in self._shares:
                 while share.handles:
                     share.handles.popitem()[1].close()
-            raise
+            if isinstance(error, OSError):
+                raise
+            raise OSError(0, "the saved table of open files is damaged") from None
 
 
 def main() -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    most_memory = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    if most_memory == resource.RLIM_INFINITY or most_memory > _MOST_MEMORY:
+        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
     os.umask(0)  # the guest has applied its own
     door, server = socket.socket(fileno=_DOOR_FD), Server()
     while (message := socket.recv_fds(door, 16, 3))[0]:
         try:
             door.send(server.obey(*message[:2]))
+        except MemoryError:
+            door.send(b"too many files and folders are open; close some")
         except OSError as error:
             place = f"{os.fsdecode(error.filename)}: " if error.filename else ""
             door.send(os.fsencode(f"{place}{error.strerror}")[-1000:])

@@ -70,6 +70,12 @@ def find() -> Path:
     return kit
 
 
+def overlaps(writable: str) -> bool:
+    """Whoever can write there chooses the kernel and the memory of every later VM."""
+    kit = folder()
+    return kit.exists() and (kit.is_relative_to(writable) or Path(writable).is_relative_to(kit))
+
+
 def release(kit: Path) -> str:
     return (kit / "release").read_text()
 
@@ -94,6 +100,8 @@ def prune(kit: Path) -> None:
 def prepare(packages: Sequence[str] = (), *, emulate: bool) -> Path:
     """From .deb files of a kernel and a static BusyBox. With none, apt fetches the distribution's."""
     kit = folder()
+    if any(kit.glob("*")) and not any(kit.glob("version-*")):
+        raise HostError(f"{kit} holds something else; move it away, or set FUMEHOOD_VM to another folder")
     kit.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=kit.parent) as temporary:
         work = Path(temporary)

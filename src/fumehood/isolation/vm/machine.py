@@ -136,10 +136,16 @@ class VmMachine(ProcessMachine):
                 remove_tree(booted)  # there is none yet, or the host's programs have changed
                 memory, is_stale = None, False
             await self._tell_server(files.SERVE, ours[1].fileno(), ours[2].fileno())
-            await self._run(memory, is_stale=is_stale)
+            try:
+                await self._run(memory, is_stale=is_stale)
+            except OSError, SandboxError:
+                if memory and not spec.memory:  # if it is damaged, every later start would fail too
+                    remove_tree(booted)
+                raise
         if not memory and os.access(self._kit, os.W_OK):
             # Nothing of this sandbox's has been read or run yet, so the next may start from here.
             with contextlib.suppress(SandboxError, OSError), building(booted) as folder:
+                folder.parent.chmod(0o700)  # whatever the umask; it also keeps root's QEMUs out
                 await self.save(folder)
             kit.prune(self._kit)
 
@@ -229,9 +235,11 @@ class VmMachine(ProcessMachine):
                 raise
 
     async def flush(self) -> None:
-        await self._line.request(steward.SYNC)
+        async with self._explained("the VM's files could not be written out"):
+            await self._line.request(steward.SYNC)
 
     async def pause(self) -> None:
+        await self.flush()  # it may never be resumed, and a write to a mapped file would be lost
         async with self._stopped(self._spec.scratch / "vm-memory"):
             assert self._running and self._monitor
             self._cpu_seconds, self._is_counting = self.usage().cpu_seconds, False

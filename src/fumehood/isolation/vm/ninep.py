@@ -138,6 +138,8 @@ class Share:
             kind, reply = kind + 1, self._answers[kind](_Request(body)) or b""
         except OSError as error:
             kind, reply = _ERROR, struct.pack("<I", error.errno or errno.EIO)
+        except MemoryError:  # the server's memory is bounded, and the guest's handles have filled it
+            kind, reply = _ERROR, struct.pack("<I", errno.ENOMEM)
         except KeyError, ValueError, OverflowError, struct.error:
             kind, reply = _ERROR, struct.pack("<I", errno.EINVAL)
         return HEADER.pack(HEADER.size + len(reply), kind, tag) + reply
@@ -171,8 +173,10 @@ class Share:
     def _walk(self, request: _Request) -> bytes:
         at = self._handle(request)
         number, steps = request.take("<IH")
+        if steps > _MOST_STEPS:
+            raise OSError(errno.EINVAL, "")
         qids = b""
-        for _ in range(min(steps, _MOST_STEPS)):
+        for _ in range(steps):
             at = Handle(at.child(request.text()))
             qids += self._qid(at.path)
         self._keep(number, at.path)

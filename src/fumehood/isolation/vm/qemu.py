@@ -133,6 +133,7 @@ class Monitor:
 
     async def _next(self) -> dict[str, Any]:
         while b"\n" not in self._unread:
+            await asyncio.sleep(0)  # or a flood of events would keep the time limit from striking
             data = await asyncio.get_running_loop().sock_recv(self._socket, 65536)
             if not data or len(self._unread) > _LONGEST_ANSWER:
                 raise OSError(0, "QEMU has ended")
