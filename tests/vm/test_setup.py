@@ -6,7 +6,7 @@ import shutil
 import pytest
 from support.shell import cli
 
-from fumehood import HostError, Sandbox
+from fumehood import FumehoodError, HostError, Policy, Sandbox
 from fumehood.isolation.vm import kit, qemu
 
 
@@ -37,6 +37,34 @@ def test_a_bad_package_leaves_the_prepared_guest(tmp_path, monkeypatch):
         True,
         ["guest", "kernel.deb"],
     )
+
+
+def test_another_folder_named_guest_is_not_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUMEHOOD_VM", str(tmp_path))
+    (tmp_path / "guest").mkdir()
+    (tmp_path / "guest/notes").touch()
+    with pytest.raises(HostError, match="holds something else"):
+        kit.prepare(["none.deb"], emulate=False)
+    (tmp_path / "guest/notes").rename(tmp_path / "guest/version-0")
+    with pytest.raises(HostError, match="not a Debian package"):
+        kit.prepare(["none.deb"], emulate=False)
+
+
+def test_no_sandbox_may_write_to_the_guest(tmp_path, monkeypatch):
+    (booted := tmp_path / "data/guest/booted").mkdir(parents=True)
+    monkeypatch.setenv("FUMEHOOD_VM", str(data := tmp_path / "data"))
+
+    def mounting(source, writable):
+        return Policy(
+            workspace={"mounts": [{"source": str(source), "target": "/data", "writable": writable}]}
+        )
+
+    direct = Policy(workspace={"mode": "direct"})
+    for arguments in ([mounting(data, True)], [mounting(booted, True)], [direct, data]):
+        with pytest.raises(FumehoodError, match="holds the VM tier's guest"):
+            Sandbox(*arguments)
+    with Sandbox(mounting(data, False)) as box:
+        assert box.exec("ls /data").stdout == "guest\n"
 
 
 def test_modules_follow_those_that_they_need(tmp_path):

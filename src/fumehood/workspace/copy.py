@@ -32,6 +32,12 @@ def _layer_writes(scratch: Path, number: int) -> Path:
     return scratch / f"disk/layer{number}"
 
 
+def _holds_guest(folder: str) -> bool:
+    from fumehood.isolation.vm import kit
+
+    return kit.overlaps(folder)
+
+
 def shared_volumes(policy: Policy, project: str | None, home: Path) -> list[Volume]:
     volumes = []
     for number, mount in enumerate(policy.workspace.mounts):
@@ -47,6 +53,8 @@ def shared_volumes(policy: Policy, project: str | None, home: Path) -> list[Volu
             problem = "holds a secret's file, which no sandbox may see"
         elif mount.writable and home.is_relative_to(source):
             problem = "holds fumehood's state folder, so it cannot be writable"
+        elif mount.writable and _holds_guest(source):
+            problem = "holds the VM tier's guest, so it cannot be writable"
         elif project and _within(written, project) and not _within(source, project):
             problem = f"is a link out of the project; if you mean {source}, name that"
         if problem:
@@ -89,6 +97,10 @@ class Workspace:
         if self.is_direct and home.is_relative_to(project):
             raise WorkspaceError(
                 "the project holds fumehood's state folder; set FUMEHOOD_HOME to one outside it"
+            )
+        if self.is_direct and _holds_guest(project):
+            raise WorkspaceError(
+                "the project holds the VM tier's guest; set FUMEHOOD_VM to a folder outside it"
             )
         self._secret_files = {path for each in _secret_files(policy) if (path := _within(each, project))}
         self._env_files = {
