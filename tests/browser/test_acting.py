@@ -172,10 +172,11 @@ def test_a_late_result_is_in_the_returned_observation(show, slow, handler):
 def test_what_the_action_did_not_start_is_not_waited_for(show, slow, monkeypatch):
     """With a bound of an hour, any waiting would outlast the test."""
     monkeypatch.setattr("fumehood.browser.tab.SETTLE_SECONDS", 3600)
-    restless = "setTimeout(() => fetch('/late?s=3600'), 80); (function spin() { requestAnimationFrame(spin) })(); (function tick() { setTimeout(tick, 100) })()"
+    restless = "setTimeout(() => { fetch('/late?s=3600'); p.textContent = 'Sent' }, 80); (function spin() { requestAnimationFrame(spin) })(); (function tick() { setTimeout(tick, 100) })()"
     page = show(
-        f"<script>{restless}</script><style>@keyframes a {{ to {{ opacity: .5 }} }} p {{ animation: a 1s infinite }}</style><p>Text</p><button>Idle</button>"
+        f"<script>{restless}</script><style>@keyframes a {{ to {{ opacity: .5 }} }} p {{ animation: a 1s infinite }}</style><p id=p>Text</p><button>Idle</button>"
     )
+    page.wait("Sent")
     assert page.click(page.ref("Idle")).content == "Nothing on the page changed."
 
 

@@ -79,11 +79,12 @@ def test_exit_codes(project, arguments, code, said):
         (["--env", "UNSET_HERE"], "not set here"),
         (["--policy", "missing.toml"], "cannot read"),
         (["--workspace", "missing"], "not a folder"),
-        (["--isolation", "vm"], "does not fall back"),
+        (["--isolation", "vm"], "setup --vm"),
         (["--alow", "a.test"], "--allow"),
     ],
 )
-def test_a_bad_flag_runs_nothing(project, state, flags, said):
+def test_a_bad_flag_runs_nothing(project, state, monkeypatch, flags, said):
+    monkeypatch.setenv("FUMEHOOD_VM", str(project.parent / "no-guest"))
     result = cli("exec", *flags, "--", "echo", "ran")
     assert (result.returncode, result.stdout, said in result.stderr) == (125, "", True)
     assert Store().runs() == []

@@ -58,8 +58,9 @@ os.execv({sys.executable!r}, [{sys.executable!r}, "-m", "fumehood", "exec", "ech
     assert (result.returncode, result.stdout, "Docker" in result.stderr) == (125, "", True)
 
 
-def test_a_tier_that_is_missing_is_an_error_and_no_fall_back():
-    with pytest.raises(HostError, match="does not fall back"):
+def test_a_tier_that_is_missing_is_an_error_and_no_fall_back(monkeypatch, tmp_path):
+    monkeypatch.setenv("FUMEHOOD_VM", str(tmp_path))
+    with pytest.raises(HostError, match="setup --vm"):
         Sandbox(isolation="vm")
     Sandbox(isolation="process").close()
 

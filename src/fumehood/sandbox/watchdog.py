@@ -25,6 +25,7 @@ _SAMPLING_SHARE = 20  # sampling takes at most a twentieth of the time
 _IDLE_PROCESSES = 2  # the launcher and the supervisor
 _MOST_SECONDS_OVER = 3  # if ending commands has not helped by then, the sandbox ends
 _ANSWER_SECONDS = 5
+_FILE_TOO_LARGE = 128 + 25  # ended by SIGXFSZ
 _DISK_SLACK = 1 << 20  # over the limit, a command that tidies up may still write a little
 _FREE_BYTES, _FREE_INODES = 256 << 20, 10_000  # what is always left for the host
 _MEMORY_SHARE, _MOST_DEFAULT_MEMORY = 0.75, 32 << 30
@@ -122,6 +123,9 @@ class Watchdog:
         """A command has ended. Was that a limit's doing?"""
         if code:
             self._count_strikes()
+        if code == _FILE_TOO_LARGE:  # the bound misses it, if something else has freed space meanwhile
+            async with self._disk_check:
+                await offload(self._quotas[0].measure, -1)
         if any(quota.bound() >= quota.allowed for quota in self._quotas):
             await self._check_disk(process)
         suspected = self._suspects.pop(process, None)

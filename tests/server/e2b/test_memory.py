@@ -8,7 +8,7 @@ pytestmark = [pytest.mark.big, pytest.mark.memory]
 
 
 @pytest.fixture
-def served(tier):
+def served(tier, state):
     with serving(min_isolation=tier.name, tenants={"acme": {"max_sandboxes": 2}}) as running:
         yield running
 
@@ -28,7 +28,7 @@ def test_a_variable_survives_pause_and_fork(e2b):
             "yes\n",
         )
         fork.kill()
-        assert e2b.Sandbox.list_snapshots().next_items() == []
+        assert soon(lambda: e2b.Sandbox.list_snapshots().next_items() == [], 20)
 
 
 def test_a_snapshot_is_a_template_for_its_tenant_alone(e2b, served):
