@@ -174,11 +174,11 @@ def memory(stage):
     report(f"PSS of one idle sandbox of {IDLE}, owner included", "MiB", ours, peers)
 
 
-def timed_from(pool, work, rounds):
+def timed_from(pool, size, work, rounds):
     """Seconds from asking for a sandbox to the work's result, each time with the pool full and at rest."""
     times = []
     for _ in range(rounds):
-        while pool.warm < pool.size:
+        while pool.warm < size:
             time.sleep(0.01)
         time.sleep(0.05)
         started = time.perf_counter()
@@ -190,7 +190,7 @@ def timed_from(pool, work, rounds):
 
 def warm_command(stage):
     with Pool(size=2, allow=HOST) as pool:
-        ours = 1000 * timed_from(pool, lambda box: box.exec(["/bin/true"]), 101)
+        ours = 1000 * timed_from(pool, 2, lambda box: box.exec(["/bin/true"]), 101)
     others = json.loads(output(PEER_PYTHON, HERE / "landlock_peers.py"))
     peers = {
         f"{name}, cold": (1000 * seconds, 2 if name == "sandlock" else 1) for name, seconds in others.items()
