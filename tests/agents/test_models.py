@@ -7,7 +7,7 @@ import pytest
 from support.models import KEY, NAMES, Call, Fault
 from support.shell import events, record_text
 
-from fumehood import AsyncSandbox, Job, LimitError, ModelError, Policy, RefusedError, UsageError
+from fumehood import AsyncSandbox, Job, LimitError, ModelError, Policy, RefusedError, Sandbox, UsageError
 from fumehood.agents import choice, schemas
 from fumehood.agents.models import Mind
 from fumehood.errors import ContextError
@@ -154,6 +154,27 @@ def test_private_data_reaches_a_hosted_model_only_if_the_owner_named_it(model):
     ask(Policy(flow={"share_with": ["127.0.0.1"]}), box=private())
     ask(box=private(), model=model.use("ollama"), local_only=True)
     assert len(model.asked) == 4
+
+
+@pytest.mark.parametrize("way", ["host port", "private address"])
+def test_what_is_not_on_the_public_web_reaches_a_hosted_model_only_if_the_owner_named_it(
+    model, net, app, way
+):
+    policy = net.policy(allow=[net.a.place], host_ports=[app.port])
+
+    def having_read(url, **options):
+        with Sandbox(policy, job=(job := Job())) as box:
+            assert box.exec(f"curl -fs {url}" if url else "true").exit_code == 0
+        return ask(policy, box={"job": job}, **options)
+
+    name, url = model.use("anthropic"), app.url if way == "host port" else net.a.url
+    model.says({"price": 24})
+    with pytest.raises(RefusedError, match=f"private data from .*:{url.rpartition(':')[2]}.* --model {name}"):
+        having_read(url)
+    assert model.asked == []
+    having_read(None)
+    having_read(url, model=name)
+    assert len(model.asked) == 2
 
 
 def test_ollama_gets_the_schema_and_may_not_cut_the_prompt(model, monkeypatch, net):

@@ -102,6 +102,8 @@ class Judge:
         passage = Passage(self, action, decision, list(known), gone)
         fields = self._fields(action, decision) | {"addresses": known}
         state = self.job.state
+        if any(addresses.kind_of(each) != "public" for each in known):
+            state.nearby.add(action.origin)
         for name in action.secrets if decision.signs_in else ():
             state.typed.pop(name, None)  # typing a password allows one sign-in
         if action.permission == "script":

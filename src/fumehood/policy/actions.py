@@ -123,6 +123,7 @@ class State(msgspec.Struct, kw_only=True):
 
     holds_files: bool = False
     private: set[str] = set()  # where private data has come from: origins, tools, the workspace
+    nearby: set[str] = set()  # what it has reached on the owner's machine or private network
     grants: set[str] = set()
     spent: dict[str, Spent] = {}  # by a service's origin; "" has the job's total
     unknown: dict[

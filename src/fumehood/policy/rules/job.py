@@ -39,7 +39,10 @@ def private_sources(policy: Policy, state: State) -> set[str]:
 
 def exposed(policy: Policy, state: State, action: Action) -> list[str]:
     """The sources whose private data this action could carry where it may not go."""
-    sources = private_sources(policy, state) - {action.origin}
+    sources = private_sources(policy, state)
+    if action.kind == "model":  # an app on the owner's own machine shows its data with no sign-in
+        sources = sources | state.nearby
+    sources = sources - {action.origin}
     if action.kind == "tool":
         shared = action.host in policy.tools and policy.tools[action.host].share
     else:
