@@ -107,6 +107,20 @@ def test_a_write_past_the_disk_limit_keeps_the_old_content():
         assert ok(box, "ls -A; cat a") == "a\nold"
 
 
+def test_no_command_is_ended_for_what_the_owner_writes():
+    with Sandbox(Policy(limits={"disk": "8MiB"})) as box:
+        bystander = box.spawn("sleep 100")
+        for _ in range(5):
+            with pytest.raises(FileError, match="too large"):
+                box.files.write("refused", bytes(9 << 20))
+            ok(box, "true")
+        for name in "ab":
+            box.files.write(name, bytes(5 << 20))
+        ok(box, "sleep 0.2")
+        assert bystander.exit_code is None
+        hit(box.exec("head -c 5M /dev/zero > c"), "disk")
+
+
 def test_output():
     with Sandbox(Policy(limits={"output": "20MiB", "command": {"output": "1MiB"}})) as box:
         assert len(ok(box, "head -c 1M /dev/zero")) == 1 << 20

@@ -175,7 +175,7 @@ class Machine(ABC):
 
     @abstractmethod
     def disk_bound(self) -> int:
-        """The most bytes that the sandbox can have on disk. Quick."""
+        """The most bytes that the sandbox can have on disk, unless others freed space as it wrote. Quick."""
 
     @abstractmethod
     def disk_used(self, *, at_most: int) -> int:
@@ -196,6 +196,8 @@ class Machine(ABC):
 
 
 class Backend(ABC):
+    most_default_memory = 32 << 30
+
     @abstractmethod
     def prepare(self, spec: BootSpec) -> Machine:
         """A machine with nothing started. Raises HostError if this host cannot confine."""

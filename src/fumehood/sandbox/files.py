@@ -84,7 +84,8 @@ class AsyncFiles(Bound):
     async def _write(self, path: StrPath, chunks: AsyncIterator[bytes], mode: int | None, size: int) -> None:
         inside = self._inside(path)
         self._session.recorder.note("file.write", path=inside, size=size)
-        await self._session.guest.write(inside, chunks, mode)
+        async with self._session.watchdog.owner_writing():
+            await self._session.guest.write(inside, chunks, mode)
 
     @on_loop
     async def read(self, path: StrPath, *, most: int = LARGEST_READ) -> bytes:

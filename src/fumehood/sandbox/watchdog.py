@@ -5,7 +5,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from fumehood.errors import FumehoodError, LimitError
 from fumehood.isolation.backend import Machine, Resources
 from fumehood.isolation.guest import CommandUsage, Guest
 from fumehood.isolation.process.meter import DiskMeter
+from fumehood.isolation.tiers import backend_for
 from fumehood.policy.model import Policy
 from fumehood.policy.units import Size
 from fumehood.record.recorder import Recorder
@@ -24,19 +25,18 @@ _BUSY_SECONDS, _IDLE_SECONDS = 0.05, 2
 _SAMPLING_SHARE = 20  # sampling takes at most a twentieth of the time
 _IDLE_PROCESSES = 2  # the launcher and the supervisor
 _MOST_SECONDS_OVER = 3  # if ending commands has not helped by then, the sandbox ends
+_DYING_SECONDS = 1
 _ANSWER_SECONDS = 5
-_FILE_TOO_LARGE = 128 + 25  # ended by SIGXFSZ
+_DOZING_SECONDS = 5  # after its last work, the disk is still checked this long
+_FASTEST_WRITING = 8 << 30  # bytes a second
+_QUICK_WALK_SECONDS = 0.25  # a command's result may wait this long for a walk, or a twentieth of its own time
 _DISK_SLACK = 1 << 20  # over the limit, a command that tidies up may still write a little
 _FREE_BYTES, _FREE_INODES = 256 << 20, 10_000  # what is always left for the host
-_MEMORY_SHARE, _MOST_DEFAULT_MEMORY = 0.75, 32 << 30
-_MOST_DEFAULT_VM_MEMORY = 2 << 30  # a guest fills what it has with cached files, and a snapshot reads it all
+_MEMORY_SHARE = 0.75
 
 
 def resources_for(policy: Policy) -> Resources:
-    limits, most = (
-        policy.limits,
-        _MOST_DEFAULT_VM_MEMORY if policy.isolation == "vm" else _MOST_DEFAULT_MEMORY,
-    )
+    limits, most = policy.limits, backend_for(policy.isolation).most_default_memory
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     share = min(int(installed * _MEMORY_SHARE) >> 28 << 28 or installed, most)
     return Resources(int(limits.memory or share), limits.processes, limits.cpus, int(limits.disk))
@@ -49,9 +49,21 @@ class _Quota:
     measure: Callable[[int], int]  # blocks; may answer with the bound, if that is within its argument
     problem: str = ""
     used: int = 0
+    walk_seconds: float = 0
 
     def __post_init__(self) -> None:
         self.allowed = self.used + _DISK_SLACK if self.used >= self.limit else self.limit
+
+    def may_have_passed(self, seconds: float) -> bool:
+        """Space that others free hides a command's writes from the bound, but it can only write so fast."""
+        is_affordable = self.walk_seconds <= max(_QUICK_WALK_SECONDS, seconds / _SAMPLING_SHARE)
+        return self.bound() + is_affordable * seconds * _FASTEST_WRITING >= self.allowed
+
+    async def update(self, *, exactly: bool) -> None:
+        started = time.monotonic()
+        self.used = await offload(self.measure, -1 if exactly else self.allowed - 1)
+        if exactly:
+            self.walk_seconds = time.monotonic() - started
 
 
 class Watchdog:
@@ -75,10 +87,15 @@ class Watchdog:
         self._abort = abort
         self._strikes: dict[str, int] = {}
         self._suspects: dict[AsyncProcess, LimitError] = {}
+        self._blamed: dict[str, tuple[float, int]] = {}  # by measure: when last, and for how much
         self._over_since: float | None = None
         self._quotas = [_Quota(limits.disk, machine.disk_bound, lambda most: machine.disk_used(at_most=most))]
         self._disk_check = asyncio.Lock()
         self._written: dict[tuple[Guest, int], int] = {}
+        self._owner_writes = 0
+        self._cpu_seconds = 0.0
+        self._is_awake = True  # it has a process besides fumehood's own
+        self._stirred = -math.inf  # when it last did anything
         self._output = 0
         self._latest = -math.inf, ""
         self._busy = asyncio.Event()
@@ -112,7 +129,21 @@ class Watchdog:
 
     def add(self, process: AsyncProcess) -> None:
         self.running.add(process)
+        self._stirred = time.monotonic()
         self._busy.set()
+
+    @contextlib.asynccontextmanager
+    async def owner_writing(self) -> AsyncIterator[None]:
+        """What the disk gains meanwhile is blamed on no command but one that is seen to write."""
+        self._owner_writes += 1
+        try:
+            yield
+        finally:
+            try:
+                if not self._guests[0].error:
+                    await self._review_disk(None, 0)
+            finally:
+                self._owner_writes -= 1
 
     def count_output(self, size: int) -> None:
         before, self._output = self._output, self._output + size
@@ -123,11 +154,7 @@ class Watchdog:
         """A command has ended. Was that a limit's doing?"""
         if code:
             self._count_strikes()
-        if code == _FILE_TOO_LARGE:  # the bound misses it, if something else has freed space meanwhile
-            async with self._disk_check:
-                await offload(self._quotas[0].measure, -1)
-        if any(quota.bound() >= quota.allowed for quota in self._quotas):
-            await self._check_disk(process)
+        await self._review_disk(process, time.monotonic() - process._started)
         suspected = self._suspects.pop(process, None)
         if code and not process._killed:
             process._limit = process._limit or suspected
@@ -159,6 +186,8 @@ class Watchdog:
         usage, resources = await offload(self._machine.usage), self._resources
         if self._guests[0].is_detached:  # paused
             return False
+        if usage.cpu_seconds != self._cpu_seconds:
+            self._cpu_seconds, self._stirred = usage.cpu_seconds, time.monotonic()
         if not self._machine.counts_processes:
             usage.processes = await self._count_processes()
         if limit := self._count_strikes().get("processes"):  # or a fork bomb would keep the sandbox full
@@ -172,7 +201,8 @@ class Watchdog:
         if usage.cpu_seconds > (self._limits.cpu_time or math.inf):
             self._abort(self._limit("cpu_time"))
         await self._check_commands()
-        return not self.is_drowsy and (bool(self.running) or usage.processes > _IDLE_PROCESSES)
+        self._is_awake = bool(self.running) or usage.processes > _IDLE_PROCESSES
+        return not self.is_drowsy and self._is_awake
 
     async def _count_processes(self) -> int:
         total = _IDLE_PROCESSES
@@ -189,10 +219,13 @@ class Watchdog:
         if time.monotonic() - self._over_since > _MOST_SECONDS_OVER:
             self._abort(self._limit(name))
         else:
-            await self._end_largest(self._limit(name), name)
+            # One that was just ended takes a moment to go, and a small bystander must not follow it.
+            when, share = self._blamed.get(name, (-math.inf, 0))
+            least = share / 2 if time.monotonic() - when < _DYING_SECONDS else -math.inf
+            await self._end_largest(self._limit(name), name, least)
 
-    async def _end_largest(self, limit: LimitError, measure: str) -> None:
-        """End the command most to blame, or what it left running."""
+    async def _end_largest(self, limit: LimitError, measure: str, least: float = -math.inf) -> None:
+        """End the command most to blame, or what it left running. One with under `least` is not to blame."""
         try:
             async with asyncio.timeout(_ANSWER_SECONDS * self._machine.slowness):
                 usage: dict[tuple[Guest, int], CommandUsage] = {}
@@ -204,8 +237,9 @@ class Watchdog:
                     key: used._replace(written=used.written - before.get(key, 0))
                     for key, used in usage.items()
                 }
-                if recent:
-                    guest, command = max(recent, key=lambda key: getattr(recent[key], measure))
+                if blamed := [key for key, used in recent.items() if getattr(used, measure) >= least]:
+                    guest, command = max(blamed, key=lambda key: getattr(recent[key], measure))
+                    self._blamed[measure] = time.monotonic(), getattr(recent[guest, command], measure)
                     for process in self.running:
                         if process._spawned and (process._guest, process._spawned.id) == (guest, command):
                             process._stop(limit)
@@ -223,30 +257,40 @@ class Watchdog:
                     if value > (most := getattr(process._limits, name) or math.inf):
                         process._stop(LimitError(f"the command hit its own {name} limit of {most}", name))
 
-    async def _check_disk(self, ended: AsyncProcess | None = None) -> None:
+    async def _check_disk(self) -> None:
+        """A sandbox that has slept is not walked: a thousand of them would keep the host busy."""
+        has_stirred = time.monotonic() - self._stirred < _DOZING_SECONDS
         async with self._disk_check:
             for quota in self._quotas:
-                await self._check_quota(quota, ended)
+                if has_stirred or (self._is_awake and quota.bound() >= quota.allowed):
+                    await self._check_quota(quota, None, exactly=False)
 
-    async def _check_quota(self, quota: _Quota, ended: AsyncProcess | None) -> None:
-        used = await offload(quota.measure, quota.allowed - 1)
-        grew, quota.used, over = used > max(quota.used, _DISK_SLACK), used, used >= quota.allowed
+    async def _review_disk(self, ended: AsyncProcess | None, seconds: float) -> None:
+        """After `seconds` of work. A check that is under way may have seen the owner's write, so it ends first."""
+        self._stirred = time.monotonic()
+        if not ended or any(quota.may_have_passed(seconds) for quota in self._quotas):
+            async with self._disk_check:
+                for quota in self._quotas:
+                    if quota.may_have_passed(seconds):
+                        await self._check_quota(quota, ended, exactly=True)
+
+    async def _check_quota(self, quota: _Quota, ended: AsyncProcess | None, *, exactly: bool) -> None:
+        disk, before = os.statvfs(self._scratch), quota.used
+        is_short = disk.f_bavail * disk.f_frsize < _FREE_BYTES
+        # The bound rises with a neighbour's writes too, and nobody is ended for those.
+        await quota.update(exactly=exactly or (is_short and quota.bound() > before))
+        used, over = quota.used, quota.used >= quota.allowed
         if over or used + _DISK_SLACK < quota.allowed:
             quota.allowed = max(quota.limit, used + _DISK_SLACK)
+        lacks_inodes = disk.f_files > 10 * _FREE_INODES and disk.f_favail < _FREE_INODES
         if used > 2 * quota.limit + (1 << 30):  # one command after another, each a little further
             self._abort(self._limit("disk", quota.problem))
-        elif over and ended:
+        elif over and ended and not self._owner_writes:
             ended._limit = ended._limit or self._limit("disk", quota.problem)
             ended._stop()
         elif over:
-            await self._end_largest(self._limit("disk", quota.problem), "written")
-        elif self._is_nearly_full(grew):
+            least = _DISK_SLACK if self._owner_writes else -math.inf
+            await self._end_largest(self._limit("disk", quota.problem), "written", least)
+        elif (is_short and used > max(before, _DISK_SLACK)) or (lacks_inodes and self.running):
             full = f"the disk that holds {self._scratch.parents[1]} is nearly full; free some space"
             self._abort(self._limit("disk", full))
-
-    def _is_nearly_full(self, grew: bool) -> bool:
-        disk = os.statvfs(self._scratch)
-        no_room = grew and disk.f_bavail * disk.f_frsize < _FREE_BYTES
-        return no_room or (
-            disk.f_files > 10 * _FREE_INODES and disk.f_favail < _FREE_INODES and bool(self.running)
-        )

@@ -1,15 +1,17 @@
 """Cgroups for a sandbox: beneath the one that fumehood is in, or in a scope that systemd delegates."""
 
 import contextlib
+import fcntl
 import functools
 import itertools
 import os
+import struct
 import time
 from typing import NamedTuple
 
 from fumehood.isolation.backend import Resources
 from fumehood.isolation.process.host import read_setting
-from fumehood.isolation.process.keeper import CGROUP_PREFIX, sweep_cgroups
+from fumehood.isolation.process.keeper import CGROUP_PREFIX, cgroup_prefix
 from fumehood.isolation.process.syscalls import write
 
 LIMITS = {"memory": "memory", "pids": "processes", "cpu": "cpus"}  # controller -> the limit it enforces
@@ -17,6 +19,7 @@ _PERIOD_MICROSECONDS = 100_000
 _LEAF = "fumehood.owner"
 _SCOPE_SECONDS = 2
 _SYSTEMD = "org.freedesktop.systemd1"
+_PID_BITS = 22
 _numbers = itertools.count()
 
 
@@ -113,6 +116,31 @@ def _delegated_scope(keeper: int) -> str | None:
     return None
 
 
+def _sign_of_life(name: str, kind: int) -> bytes:
+    """A lock on the one byte of the parent folder that stands for the owner in a cgroup's name."""
+    _, pid, namespace, *_ = name.split("-")
+    return struct.pack("hhqqi4x", kind, os.SEEK_SET, int(namespace) << _PID_BITS | int(pid), 1, 0)
+
+
+@functools.cache
+def _show_life(parent: str, prefix: str) -> int:
+    """The lock lasts as long as this process. Unlike a pid, it means the same in every namespace."""
+    fd = os.open(parent, os.O_RDONLY)
+    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _sign_of_life(prefix, fcntl.F_RDLCK))
+    return fd
+
+
+def _sweep(parent: str) -> None:
+    """Remove the cgroups of owners that died with their keepers. One that holds a process stays."""
+    fd = _show_life(parent, ours := cgroup_prefix(os.getpid()))
+    for name in os.listdir(parent):
+        if name.startswith(CGROUP_PREFIX) and name.count("-") == 4 and not name.startswith(ours):
+            with contextlib.suppress(OSError, ValueError, struct.error):
+                holder = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _sign_of_life(name, fcntl.F_WRLCK))
+                if struct.unpack_from("h", holder)[0] == fcntl.F_UNLCK:
+                    os.rmdir(f"{parent}/{name}")
+
+
 @functools.lru_cache(maxsize=1)
 def find_parents(keeper: int) -> Parents:
     """Where this process may create cgroups. There may be nowhere."""
@@ -126,7 +154,8 @@ def find_parents(keeper: int) -> Parents:
             folders = _claim(scope, {keeper}, delegated=True)
         parents = Parents(2, folders)
     for folder in set(parents.folders.values()):
-        sweep_cgroups(folder)
+        with contextlib.suppress(OSError):
+            _sweep(folder)
     return parents
 
 
@@ -148,7 +177,7 @@ class Cgroups:
         self.version = parents.version
         self.folders: dict[str, str] = {}  # by controller; those that took their limit
         self._made: set[str] = set()
-        name = f"{CGROUP_PREFIX}{os.getpid()}-{next(_numbers)}-{os.urandom(2).hex()}"
+        name = f"{cgroup_prefix(os.getpid())}{next(_numbers)}-{os.urandom(2).hex()}"
         for controller, parent in parents.folders.items():
             if controller != "cpu" or resources.cpus:
                 with contextlib.suppress(OSError):  # then that limit is watched, and the record says so

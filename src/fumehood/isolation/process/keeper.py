@@ -23,13 +23,16 @@ CGROUP_PREFIX = "fumehood-"
 INSIDE_ID = 1000
 
 
-def sweep_cgroups(parent: str, dead_owner: int = 0) -> None:
-    """Remove the cgroups of owners that have died. One that still holds a process cannot be removed."""
+def cgroup_prefix(owner: int) -> str:
+    """Owners in different PID namespaces can have one number, and share one parent cgroup."""
+    return f"{CGROUP_PREFIX}{owner}-{os.stat('/proc/self/ns/pid').st_ino}-"
+
+
+def sweep_cgroups(parent: str, dead_owner: int) -> None:
+    """One that still holds a process cannot be removed."""
+    prefix = cgroup_prefix(dead_owner)
     for name in os.listdir(parent):
-        owner = name.removeprefix(CGROUP_PREFIX).partition("-")[0]
-        if not name.startswith(CGROUP_PREFIX) or not owner.isdigit():
-            continue
-        if int(owner) == dead_owner or not os.path.exists(f"/proc/{owner}"):
+        if name.startswith(prefix):
             try:
                 os.rmdir(f"{parent}/{name}")
             except OSError:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import stat
+import threading
 import time
 from collections.abc import Iterator, Sequence
 
@@ -96,13 +97,18 @@ def confine_to_cpus(pid: int, cpus: set[int]) -> None:
 
 
 class DiskMeter:
-    """Walking a tree is slow, but a sandbox cannot have grown by more than its disks have filled."""
+    """Walking a tree is slow, so between walks a sandbox is charged with each rise in its disks' fill.
+
+    A fall earns nothing, since it may be another's doing. Only one between the same two looks hides a rise.
+    """
 
     def __init__(self, own: str, shared: Sequence[str]) -> None:
         self._folders = [own, *shared]
         self._disks = list({os.stat(folder).st_dev: folder for folder in self._folders}.values())
         self._before = _walk(shared)[0] if shared else 0
-        self._first_fill = self._fill = self._filled()
+        self._lock = threading.Lock()
+        self._lowest_fill = self._fill = self._walked_fill = self._filled()
+        self._risen = 0  # since the latest walk began
         self._used = 0
         self._next_walk = time.monotonic() + _LEAST_SECONDS_BETWEEN_WALKS
 
@@ -110,18 +116,23 @@ class DiskMeter:
         return sum((info.f_blocks - info.f_bfree) * info.f_frsize for info in map(os.statvfs, self._disks))
 
     def bound(self) -> int:
-        return self._used + max(self._filled() - self._fill, 0)
+        with self._lock:
+            before, self._fill = self._fill, self._filled()
+            self._risen += max(self._fill - before, 0)
+            self._lowest_fill = min(self._lowest_fill, self._fill)
+            return self._used + self._risen
 
     def used(self, launchers: Sequence[int], at_most: int) -> int:
-        fill, bound, started = self._filled(), self.bound(), time.monotonic()
-        # The bound fails if something else frees space meanwhile, so now and then we walk anyway.
-        if bound <= at_most and (started < self._next_walk or fill == self._fill):
+        bound, fill, risen, started = self.bound(), self._fill, self._risen, time.monotonic()
+        # For the rises that were hidden, now and then we walk anyway.
+        if bound <= at_most and (started < self._next_walk or fill == self._walked_fill):
             return bound
         size, complete = _walk(self._folders)
         size += sum(size for pid in launchers for in_memory, size in _nameless(pid) if not in_memory)
-        # A folder that the sandbox made unreadable could hold all that the disk has gained.
-        self._used = max(size - self._before, 0 if complete else fill - self._first_fill)
-        self._fill = fill
+        with self._lock:
+            # A folder that the sandbox made unreadable could hold all that the disk has gained.
+            self._used = max(size - self._before, 0 if complete else fill - self._lowest_fill)
+            self._risen, self._walked_fill = max(self._risen - risen, 0), fill
         self._next_walk = started + max(
             _LEAST_SECONDS_BETWEEN_WALKS, (time.monotonic() - started) * _WALK_SHARE
         )

@@ -310,6 +310,8 @@ def _is_program(volume: Volume, spec: BootSpec) -> bool:
 
 
 class VmBackend(Backend):
+    most_default_memory = 2 << 30  # a guest fills what it has with cached files, and a snapshot reads it all
+
     def prepare(self, spec: BootSpec) -> Machine:
         return VmMachine(spec)
 
