@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import shutil
 import signal
 from collections.abc import Sequence
 from pathlib import Path
@@ -41,6 +40,8 @@ class HostCommands:
 
     def _resolved(self, command: Sequence[str]) -> list[str]:
         """A bare program comes from PATH. Files are named in full, because the command runs outside the project."""
+        import shutil
+
         program = (
             shutil.which(command[0], path=self._path)
             if "/" not in command[0]

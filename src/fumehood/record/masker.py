@@ -1,7 +1,6 @@
 """The one masker. It is the second line of defence: no secret is meant to be where it looks."""
 
 import base64
-import html
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +12,7 @@ SHORTEST = 6  # a shorter secret would mask ordinary text, and so give itself aw
 
 
 def _escaped(value: str) -> Iterator[str]:
+    import html
     import json
 
     for ascii_only in (True, False):

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import os
-import tempfile
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -16,8 +15,6 @@ from fumehood.sandbox.runs import open_store
 from fumehood.threads import offload
 from fumehood.workspace.changes import Change, ChangeSet
 from fumehood.workspace.kept import Kept, mask
-from fumehood.workspace.patch import patch
-from fumehood.workspace.renames import renames
 
 if TYPE_CHECKING:
     from fumehood.sandbox.session import Session
@@ -148,6 +145,8 @@ class GuestTree:
 
 
 def changed_files(changes: ChangeSet, blobs: Path) -> list[ChangedFile]:
+    from fumehood.workspace.renames import renames
+
     moves = renames(changes.files, blobs)
     sources = {move.source for move in moves.values()}
     return [
@@ -160,6 +159,8 @@ def changed_files(changes: ChangeSet, blobs: Path) -> list[ChangedFile]:
 
 
 def _report(changes: ChangeSet, blobs: Path, project: str | None) -> Changes:
+    from fumehood.workspace.patch import patch
+
     return Changes(
         changed_files(changes, blobs),
         b"".join(patch(changes, blobs, project)),
@@ -180,6 +181,8 @@ async def changes_of(session: Session) -> Changes:
     assert run
 
     def so_far() -> Changes:
+        import tempfile
+
         with tempfile.TemporaryDirectory(dir=run.scratch) as blobs:
             mask(changes := workspace.changes(Path(blobs), tree), Path(blobs), session.masker)
             return _report(changes, Path(blobs), workspace.path)

@@ -1,7 +1,6 @@
 """Gives the sandbox a git folder of its own: the history, and no hook, credential or stash."""
 
 import os
-import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,6 +43,8 @@ def _copy(root: str, name: str, target: Path) -> None:
             _copy(root, f"{name}/{child}", target)
     elif os.path.isfile(source):
         (target / name).parent.mkdir(parents=True, exist_ok=True)
+        import shutil
+
         shutil.copy2(source, target / name)  # git compares the index's time with each file's
 
 
@@ -114,6 +115,8 @@ class PrivateGit:
                 "rev-parse", "--verify", "-q", f"HEAD:{prefix}", folder=whole, check=False
             ).strip()
         finally:
+            import shutil
+
             shutil.rmtree(whole)
         if tree:
             self._lay_out(self._folder, history=False)
