@@ -11,7 +11,7 @@ from support.shell import write
 
 import fumehood
 
-pytest_plugins = ["support.models", "support.shop", "support.tiers"]
+pytest_plugins = ["support.depth", "support.models", "support.shop", "support.tiers"]
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150
