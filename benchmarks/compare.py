@@ -10,18 +10,23 @@ import sys
 import time
 from pathlib import Path
 
+from browser import rows as browser
 from stage import (
     HERE,
     HOST,
     LARGE_BYTES,
     PEER_PYTHON,
     PEERS,
+    POOL_SIZE,
     Stage,
     big_project_at,
+    median_of,
     median_seconds,
     output,
     running,
+    timed_from,
 )
+from table import Row, figure
 
 from fumehood import Policy, Pool, Sandbox
 
@@ -29,50 +34,41 @@ FUMEHOOD = Path(sys.executable).with_name("fumehood")
 REQUESTS, IDLE = 16000, 200
 
 
-def report(work, unit, ours, peers, *, more_is_better=False):
-    """`peers` maps a name to its figure and the ratio that we aim for, if any."""
-    digits = 0 if ours > 20 else 2
-    for name, (figure, target) in peers.items():
-        ratio = ours / figure if more_is_better else figure / ours
-        verdict = "" if target is None else f"{target}x: {'met' if ratio >= target else 'MISSED'}"
-        print(
-            f"| {work} | {ours:,.{digits}f} {unit} | {name} | {figure:,.{digits}f} {unit} | {ratio:.1f}x | {verdict} |",
-            flush=True,
-        )
-
-
 def srt_library(stage, mode, count):
     return ["node", HERE / "srt_library.mjs", mode, stage.srt_settings(inspect=False), str(count)]
 
 
-def command_line(stage):
+def command_line(stage, row):
     def milliseconds(*command):
         return 1000 * median_seconds(lambda: output(*command, "true"), 31)
 
     ours = milliseconds(FUMEHOOD, "exec", "--allow", HOST, "--")
-    peers = {
-        "srt": (milliseconds(*stage.srt(inspect=False)), 2),
-        "srt, inspecting": (milliseconds(*stage.srt(inspect=True)), None),
-    }
-    report("CLI: start, run `true`, end", "ms", ours, peers)
+    peers = {"srt": milliseconds(*stage.srt(inspect=False))}
+    others = {"srt, inspecting": milliseconds(*stage.srt(inspect=True))}
+    row.compare("CLI: start, run `true`, end", "ms", ours, peers, 2, others=others)
 
 
-def library(stage):
+def library(stage, row):
     def life():
         with Sandbox(allow=HOST) as box:
             assert box.exec(["true"]).exit_code == 0
 
     srt = 1000 * float(output(*srt_library(stage, "life", 31)))
-    report("Library: create, run `true`, destroy", "ms", 1000 * median_seconds(life, 101), {"srt": (srt, 4)})
+    row.compare(
+        "Library: create, run `true`, destroy", "ms", 1000 * median_seconds(life, 101), {"srt": srt}, 4
+    )
 
 
-def live_command(stage):
+def landlock_peers():
+    found = json.loads(output(PEER_PYTHON, HERE / "landlock_peers.py"))
+    return {name: 1000 * seconds for name, seconds in found.items()}
+
+
+def live_command(stage, row):
     with Sandbox(allow=HOST) as box:
         ours = 1000 * median_seconds(lambda: box.exec(["/bin/true"]), 1001)
-    others = json.loads(output(PEER_PYTHON, HERE / "landlock_peers.py"))
-    others["srt"] = float(output(*srt_library(stage, "command", 31)))
-    peers = {name: (1000 * seconds, 2 if name == "nono" else None) for name, seconds in others.items()}
-    report("A command in a live sandbox", "ms", ours, peers)
+    peers = landlock_peers() | {"srt": 1000 * float(output(*srt_library(stage, "command", 31)))}
+    row.compare("A command in a live sandbox", "ms", ours, peers, 2, against="nono")
 
 
 def timed_script(curl, expected):
@@ -88,7 +84,7 @@ def through_each(stage, script, *, inspect):
     trusting = script if inspect else f"export CURL_CA_BUNDLE=$PWD/ca.pem; {script}"
 
     def median(run):
-        return statistics.median(float(run()) for _ in range(5))
+        return median_of(lambda: float(run()), 1, 7, 8)
 
     def inside():
         result = box.exec(trusting)
@@ -122,33 +118,26 @@ def through_each(stage, script, *, inspect):
     return seconds
 
 
-def report_rates(work, unit, amount, seconds, targets):
-    peers = {
-        name: (amount / seconds[name], target) for name, target in (targets | {"no sandbox": None}).items()
-    }
-    report(work, unit, amount / seconds["fumehood"], peers, more_is_better=True)
+def report_rates(row, work, unit, amount, seconds, aims):
+    """`aims` is by peer, where None stands for the best."""
+    rates = {name: amount / each for name, each in seconds.items()}
+    ours, others = rates.pop("fumehood"), {"no sandbox": rates.pop("no sandbox")}
+    for peer, aim in aims.items():
+        row.compare(work, unit, ours, rates, aim, against=peer, others=others, more_is_better=True)
 
 
-def requests(stage):
+def requests(stage, row):
     curl = f"-Z --parallel-immediate --parallel-max 16 'https://{HOST}/small?[1-{REQUESTS}]'"
     seconds = through_each(stage, timed_script(curl, REQUESTS * 1024), inspect=True)
-    report_rates(
-        "Inspected HTTPS, 1 KiB, 16 connections", "req/s", REQUESTS, seconds, {"mitmproxy": 4, "srt": 4}
-    )
+    report_rates(row, "Inspected HTTPS, 1 KiB, 16 connections", "a second", REQUESTS, seconds, {None: 4})
 
 
-def downloads(stage):
+def downloads(stage, row):
     script, megabytes = timed_script(f"https://{HOST}/large", LARGE_BYTES), LARGE_BYTES / 1e6
-    report_rates(
-        "Download, inspected",
-        "MB/s",
-        megabytes,
-        through_each(stage, script, inspect=True),
-        {"mitmproxy": 1, "srt": 4},
-    )
-    report_rates(
-        "Download, tunnelled", "MB/s", megabytes, through_each(stage, script, inspect=False), {"srt": 4}
-    )
+    inspected = through_each(stage, script, inspect=True)
+    report_rates(row, "Download, inspected", "MB/s", megabytes, inspected, {"mitmproxy": 1, "srt": 4})
+    tunnelled = through_each(stage, script, inspect=False)
+    report_rates(row, "Download, tunnelled", "MB/s", megabytes, tunnelled, {"srt": 4})
 
 
 def tree_pss(pid):
@@ -163,42 +152,26 @@ def tree_pss(pid):
     return 0
 
 
-def memory(stage):
+def memory(stage, row):
     def each(*command):
         with running(*command) as owner:
             assert owner.stdout.readline() == b"ready\n"
             return tree_pss(owner.pid) / IDLE
 
     ours = each(sys.executable, HERE / "idle.py", str(IDLE))
-    peers = {"srt, as a library": (each(*srt_library(stage, "idle", IDLE)), None), "the aim": (6, 1)}
-    report(f"PSS of one idle sandbox of {IDLE}, owner included", "MiB", ours, peers)
+    others = f"srt, as a library {figure(each(*srt_library(stage, 'idle', IDLE)))}"
+    work = f"PSS of one idle sandbox of {IDLE}, owner included"
+    row.line(work, f"{figure(ours)} MiB", "under 6", ours < 6, others=others)
 
 
-def timed_from(pool, size, work, rounds):
-    """Seconds from asking for a sandbox to the work's result, each time with the pool full and at rest."""
-    times = []
-    for _ in range(rounds):
-        while pool.warm < size:
-            time.sleep(0.01)
-        time.sleep(0.05)
-        started = time.perf_counter()
-        with pool.acquire() as box:
-            work(box)
-            times.append(time.perf_counter() - started)
-    return statistics.median(times)
+def warm_command(stage, row):
+    with Pool(size=POOL_SIZE, allow=HOST) as pool:
+        ours = 1000 * timed_from(pool, lambda box: box.exec(["/bin/true"]), 101, rest=0.05)
+    work = "From a warm pool to a first command's result; peers cold"
+    row.compare(work, "ms", ours, landlock_peers(), 2, against="sandlock")
 
 
-def warm_command(stage):
-    with Pool(size=2, allow=HOST) as pool:
-        ours = 1000 * timed_from(pool, 2, lambda box: box.exec(["/bin/true"]), 101)
-    others = json.loads(output(PEER_PYTHON, HERE / "landlock_peers.py"))
-    peers = {
-        f"{name}, cold": (1000 * seconds, 2 if name == "sandlock" else 1) for name, seconds in others.items()
-    }
-    report("From a warm pool to a first command's result", "ms", ours, peers)
-
-
-def big_project(stage):
+def big_project(stage, row):
     project, rounds = big_project_at(Path.home() / "big"), itertools.count()
     cp = median_seconds(lambda: output("cp", "-a", project / "src", Path.home() / f"copy{next(rounds)}"), 7)
     (project / "src/0/0.py").write_text("edited\n")
@@ -213,17 +186,37 @@ def big_project(stage):
             diffs.append(median_seconds(box.changes, 5))
             box.discard()
     ours = 1000 * statistics.median(starts[1:])
-    report("Start over 5,000 sources and 100,000 ignored files", "ms", ours, {"cp -a": (1000 * cp, 0.5)})
-    report(
-        "Its diff after one edit", "ms", 1000 * statistics.median(diffs), {"git status": (1000 * status, 0.5)}
-    )
+    row.compare("Start over 5,000 sources and 100,000 ignored files", "ms", ours, {"`cp -a`": 1000 * cp}, 0.5)
+    ours = 1000 * statistics.median(diffs)
+    row.compare("Its diff after one edit", "ms", ours, {"`git status`": 1000 * status}, 0.5)
 
 
-ROWS = {"1": command_line, "2": library, "3": live_command, "4": requests, "5": downloads, "6": memory}
-ROWS |= {"11": warm_command, "13": big_project}
+ROWS = {
+    "1": command_line,
+    "2": library,
+    "3": live_command,
+    "4": requests,
+    "5": downloads,
+    "6": memory,
+    "7": browser.actions,
+    "8": browser.navigation,
+    "9": browser.sizes,
+    "10": browser.cold_start,
+    "11": warm_command,
+    "12": browser.warm_start,
+    "13": big_project,
+}
 
-with contextlib.ExitStack() as stack:
-    stage = Stage(stack)
-    print("| Work | fumehood | Peer | Its figure | Ratio | Aim |\n|---|---|---|---|---|---|")
-    for row in sys.argv[1:] or ROWS:
-        ROWS[row](stage)
+
+def main(numbers):
+    if unknown := [each for each in numbers if each not in ROWS]:
+        sys.exit(f"there is no row {unknown[0]}; give numbers from 1 to {len(ROWS)}, or none for all")
+    with contextlib.ExitStack() as stack:
+        stage = Stage(stack)
+        Row.heading()
+        for number in numbers or ROWS:
+            ROWS[number](stage, Row(number))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

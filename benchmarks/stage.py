@@ -18,6 +18,8 @@ PEER_PYTHON = PEERS / "venv/bin/python"
 ADDRESS = "127.0.0.1"
 HOST = "bench.test"
 LARGE_BYTES = 512 << 20
+POOL_SIZE = 2
+SECONDS = 30  # for any one answer
 
 NGINX = """daemon off; user root; pid {0}/nginx.pid; error_log {0}/nginx.log;
 events {{}}
@@ -26,15 +28,39 @@ http {{ access_log off; keepalive_requests 1000000;
     root {0}/www; }} }}"""
 
 
-def median_seconds(work, rounds):
+def median_of(measure, least, most, seconds):
+    """Of `least` figures, and up to `most` while `seconds` last, so that a slow peer does not set a run's length."""
+    figures, deadline = [], time.monotonic() + seconds
+    while len(figures) < least or (len(figures) < most and time.monotonic() < deadline):
+        figures.append(measure())
+    return statistics.median(figures)
+
+
+def median_seconds(work, rounds, seconds=10):
     """After one round that is not counted."""
-    work()
-    times = []
-    for _ in range(rounds):
+
+    def timed():
         started = time.perf_counter()
         work()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)
+        return time.perf_counter() - started
+
+    work()
+    return median_of(timed, 3, rounds, seconds)
+
+
+def timed_from(pool, work, rounds, rest):
+    """Seconds from asking for a sandbox to the work's result, each time with the pool full and at rest."""
+
+    def timed():
+        while pool.warm < POOL_SIZE:
+            time.sleep(0.01)
+        time.sleep(rest)
+        started = time.perf_counter()
+        with pool.acquire() as box:
+            work(box)
+            return time.perf_counter() - started
+
+    return median_of(timed, 3, rounds, 10)
 
 
 def output(*command, **options):
@@ -46,7 +72,7 @@ def output(*command, **options):
 
 @contextlib.contextmanager
 def running(*command, port=None, address="127.0.0.1"):
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
         try:
             for _ in range(600 if port else 0):
                 with contextlib.suppress(OSError), socket.create_connection((address, port)):
@@ -55,10 +81,15 @@ def running(*command, port=None, address="127.0.0.1"):
             yield process
         finally:
             process.terminate()
+            try:
+                process.wait(SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
 
 
 class Stage:
     def __init__(self, stack):
+        self.stack = stack
         self.folder = folder = Path.home()
         authority = trustme.CA()
         self.ca = str(folder / "ca.pem")

@@ -1,6 +1,5 @@
 """The four tools behind one interface. `open`, `click` and `fill` each give the observation that follows."""
 
-import contextlib
 import itertools
 import json
 import os
@@ -10,26 +9,12 @@ import select
 import subprocess
 from pathlib import Path
 
-from playwright.sync_api import sync_playwright
+from stage import PEERS, SECONDS, running
 
 from fumehood import Policy, Sandbox
 
-MODULES = Path(__file__).resolve().parent.parent / ".peers/browser/node_modules"
+MODULES = PEERS / "node_modules"
 CHROMIUM = "/usr/lib/chromium/chromium-headless-shell"
-SECONDS = 30  # for any one answer
-
-
-@contextlib.contextmanager
-def running(*command):
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
-            try:
-                process.wait(SECONDS)
-            except subprocess.TimeoutExpired:
-                process.kill()
 
 
 def lines(process):
@@ -175,6 +160,8 @@ class Playwright(Peer):
     name = "Playwright"
 
     def __init__(self, stack, port):
+        from playwright.sync_api import sync_playwright  # here, so that it burdens no other row's process
+
         super().__init__(port)
         driver = stack.enter_context(sync_playwright())
         self.page = stack.enter_context(driver.chromium.launch(executable_path=CHROMIUM)).new_page()
