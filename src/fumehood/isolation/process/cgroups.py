@@ -83,8 +83,11 @@ def _claim(folder: str, ours: set[int], *, delegated: bool = False) -> dict[str,
             os.makedirs(f"{folder}/{_LEAF}", exist_ok=True)
             for pid in ours:
                 write(f"{folder}/{_LEAF}/cgroup.procs", str(pid))
-            write(f"{folder}/cgroup.subtree_control", " ".join(f"+{name}" for name in wanted))
-            enabled = wanted
+            # One write would be all or nothing, and cpu can be refused where real-time processes run.
+            for name in wanted:
+                with contextlib.suppress(OSError):
+                    write(f"{folder}/cgroup.subtree_control", f"+{name}")
+                    enabled.add(name)
     return dict.fromkeys(enabled, folder)
 
 
@@ -168,8 +171,12 @@ def settings(version: int, controller: str, resources: Resources) -> dict[str, o
         return {"cpu.cfs_quota_us": quota} if version == 1 else {"cpu.max": f"{quota} {_PERIOD_MICROSECONDS}"}
     if version == 2:
         return {"memory.max": resources.memory, "memory.swap.max": 0}
-    memory = resources.memory
-    return {"memory.limit_in_bytes": memory, "memory.memsw.limit_in_bytes": memory, "memory.swappiness": 0}
+    return {
+        "memory.limit_in_bytes": resources.memory,
+        "memory.memsw.limit_in_bytes": resources.memory,
+        "memory.swappiness": 0,
+        "memory.oom_control": 0,  # a parent's 1 is inherited, and would make a command hang at the limit
+    }
 
 
 class Cgroups:
@@ -187,9 +194,12 @@ class Cgroups:
         if folder not in self._made:
             os.mkdir(folder)
             self._made.add(folder)
-        for file, value in settings(self.version, controller, resources).items():
-            write(f"{folder}/{file}", str(value))
-            self.folders[controller] = folder
+        (file, value), *others = settings(self.version, controller, resources).items()
+        write(f"{folder}/{file}", str(value))
+        self.folders[controller] = folder
+        for file, value in others:
+            with contextlib.suppress(OSError):
+                write(f"{folder}/{file}", str(value))
 
     @property
     def entrances(self) -> list[str]:

@@ -102,6 +102,8 @@ def write_filter(profile: str, path: Path) -> None:
         if seccomp.resolve_syscall(seccomp.Arch.NATIVE, name) != -1:  # -1: newer than this libseccomp
             rules.add_rule(action, name, *conditions)
 
+    # For a call by another ABI, such as 32-bit x86. The default ends one thread, and the rest wait for ever.
+    rules.set_attr(seccomp.Attr.ACT_BADARCH, seccomp.KILL_PROCESS)
     with contextlib.suppress(OSError):
         rules.set_attr(seccomp.Attr.CTL_OPTIMIZE, 2)
     for name in " ".join([*_ALLOWED.values(), _NESTED_SANDBOX * (profile == "browser")]).split():
