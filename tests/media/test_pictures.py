@@ -185,6 +185,20 @@ def test_a_secret_is_found_across_chunks(tmp_path_factory, shift):
     assert not files.copy_in(folder / "in", folder / "again", Masker())[1]
 
 
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        (["é is marmalade4 729 now"], ["é is ***** now"]),
+        (["key: marma", "lade4729, and on"], ["key: *****", "*****, and on"]),
+        (["marmalade4729 or marmalade 4"], ["***** or marmalade 4"]),
+    ],
+)
+def test_a_secret_that_was_read_in_pieces_is_masked(lines, expected):
+    (masker := Masker()).add("marmalade4729")
+    passages = [media.Passage(line, "reader") for line in lines]
+    assert [each.text for each in media.reading.masked(passages, masker)] == expected
+
+
 def test_a_screenshot_is_sent_as_taken_and_only_with_vision(net, state):
     net.a.routes["/"] = "<h1>Hello</h1>"
 

@@ -108,8 +108,8 @@ class Media(Bound):
                 f"denied. If you trust it, release it with `fumehood quarantine release {held.id}`"
             )
         found = await self._read(original, source, sha256)
-        holds_secret |= masker.finds(found.text.encode())
-        found.passages = [replace(each, text=masker.text(each.text)) for each in found.passages]
+        passages, found.passages = found.passages, reading.masked(found.passages, masker)
+        holds_secret |= passages != found.passages
         await self._record(found, original, keep_original=not holds_secret)
         return found
 

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from fumehood.errors import MediaError
 from fumehood.media import whisper
 from fumehood.media.decoder import Decoder, decoder_for
 from fumehood.media.types import Attachment, Part, Passage
 from fumehood.policy.model import Policy
-from fumehood.record.masker import Masker
+from fumehood.record.masker import MASK, Masker
 from fumehood.text import harmless, one_line
 from fumehood.threads import offload
 
@@ -91,6 +92,24 @@ def _shown(decoded: _Decoded) -> list[Passage]:
     return passages
 
 
+def masked(passages: list[Passage], secrets: Masker) -> list[Passage]:
+    """Tesseract puts spaces within words, and a long secret wraps. So secrets are sought with neither."""
+    if not secrets:
+        return passages
+    texts = [secrets.text(each.text) for each in passages]
+    spans = secrets.spans("".join("".join(texts).split()).encode())
+    hidden, at, result = {place for span in spans for place in range(*span)}, 0, []
+    for passage, text in zip(passages, texts, strict=True):
+        kept, is_masking = [], False
+        for letter in text:
+            was_masking, size = is_masking, 0 if letter.isspace() else len(letter.encode())
+            is_masking = at in hidden and (was_masking or size > 0)
+            kept.append(MASK.decode() * (not was_masking) if is_masking else letter)
+            at += size
+        result.append(replace(passage, text="".join(kept)))
+    return result
+
+
 async def _pictures(decoder: Decoder, decoded: _Decoded) -> list[Part]:
     return [
         Part(
@@ -147,7 +166,7 @@ async def read(
             interval=decoded.interval,
         )
         if choices.vision:
-            if secrets.finds("\n".join(passage.text for passage in _shown(decoded)).encode()):
+            if masked(shown := _shown(decoded), secrets) != shown:
                 raise MediaError(
                     "it shows one of this run's secrets; cover that, or drop --vision to have it masked"
                 )
