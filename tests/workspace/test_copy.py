@@ -118,6 +118,8 @@ def test_credentials_within_build_trees_and_a_projects_own_ignore_file(project, 
     with Sandbox(workspace=project) as box:
         assert box.exec("grep -rl canary .").stdout == ""
         assert box.files.exists("node_modules/a/.env")
+    with Sandbox(Policy(workspace={"show": ["build/a/b/c/.env"]}), project) as box:
+        assert ok(box, "grep -rl canary .") == "./build/a/b/c/.env\n"
 
 
 def test_a_rebase_in_progress_goes_on_inside(project):

@@ -252,6 +252,7 @@ class Surveyor:
                     if (
                         searched
                         and not entry.is_symlink()
+                        and not (self._show and self._shown.ignores(path, is_folder=is_folder))
                         and (
                             project.is_credential_folder(entry.name)
                             if is_folder
