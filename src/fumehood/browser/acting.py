@@ -358,6 +358,8 @@ class Hands:
         """The compartment's own clipboard, which is not the host's. Reads it for None."""
         tab, origin = self._tab, self._tab.frames.main.origin
         await self._authority.permit("clipboard", tab, tab.frames.main)
+        if not await self._run("isSecureContext", tab.frames.main.context):
+            raise BrowserError("a page has a clipboard only by HTTPS or at localhost; open it that way")
         grant = {
             "origin": origin,
             "permissions": ["clipboardReadWrite", "clipboardSanitizedWrite"],
