@@ -23,6 +23,7 @@ ChangeState = Literal["none", "pending", "applied", "discarded"]
 UNFETCHED = "project-1.tar"  # a server's copy of the changes, until its client has them
 _UNFETCHED_SECONDS = 86400  # a client that has died never comes
 _PAGE = 1000
+_OWN = "expires IS NULL AND NOT served"
 _SHOWN = "status != 'warm' ORDER BY started DESC"
 
 
@@ -42,10 +43,13 @@ class Run(msgspec.Struct, frozen=True):
     head: str
     size: int
     expires: float | None = None  # an uploaded run has it, and no other
+    served: bool = False  # a server started it, for a client or a webhook
 
 
 def _run(row: sqlite3.Row) -> Run:
-    return Run(**{**row, "project": row["project"] and os.fsdecode(row["project"])})
+    return Run(
+        **{**row, "project": row["project"] and os.fsdecode(row["project"]), "served": bool(row["served"])}
+    )
 
 
 class Store:
@@ -75,6 +79,14 @@ class Store:
         """Newest first."""
         return self._select(f"WHERE coalesce(?, tenant) = tenant AND {_SHOWN}", tenant)
 
+    def own_runs(self, tenant: str | None = None) -> list[Run]:
+        """Those that "last" can mean, newest first: a server adds others' runs at any moment."""
+        return self._select(f"WHERE coalesce(?, tenant) = tenant AND {_OWN} AND {_SHOWN}", tenant)
+
+    def mark_served(self, run: str) -> None:
+        with self.database.writing() as db:
+            db.execute("UPDATE runs SET served = 1 WHERE id = ?", (run,))
+
     def get(self, run: str) -> Run | None:
         return next(iter(self._select("WHERE id = ?", run)), None)
 
@@ -85,7 +97,7 @@ class Store:
         """By id, unique prefix, or "last"."""
         name = one_line(name)
         if name == "last":
-            found = self._select(f"WHERE expires IS NULL AND {_SHOWN} LIMIT 1")
+            found = self._select(f"WHERE {_OWN} AND {_SHOWN} LIMIT 1")
         else:
             found = self._select("WHERE substr(id, 1, ?) = ? LIMIT 2", len(name), name) if name else []
         if len(found) == 1:

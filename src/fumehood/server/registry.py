@@ -11,6 +11,7 @@ from typing import Any
 from fumehood.errors import AccessError, FumehoodError, PolicyError, QuotaError, ServerError, UsageError
 from fumehood.gateway.job import Job
 from fumehood.policy.units import Duration
+from fumehood.record.store import Store
 from fumehood.record.tenants import OWNER
 from fumehood.sandbox.asynchronous import AsyncSandbox
 from fumehood.sandbox.remote.problems import NotFoundError
@@ -175,6 +176,7 @@ class Registry:
             await held.enter_async_context(self.place(tenant))
             held.push_async_callback(box.close)
             await box.start()
+            await offload(Store(self.home).mark_served, box.id)
             self._check_open()
             idle = idle or min(order.idle or math.inf, self.settings.file.idle)
             self._hosted[box.id] = hosted = Hosted(box, tenant, one_line(order.title), idle)

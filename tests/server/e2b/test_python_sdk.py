@@ -243,6 +243,13 @@ def test_a_port_opens_to_its_host_name_and_to_no_other(served, sandbox):
     ):
         talk.send("hi")
         assert talk.recv(60) == "HI"
+    store = served.service.store
+    recorded = store.events(store.find(sandbox.sandbox_id), "port.request")
+    assert [(each["port"], each["method"], each["target"]) for each in recorded] == [
+        (8000, "POST", "/v1/a%2Fb?c=d"),
+        (8002, "POST", "/v1/a%2Fb?c=d"),
+        (8001, "WebSocket", "/"),
+    ]
 
 
 def test_a_private_port_wants_the_token_which_stays_outside(e2b, served):

@@ -21,15 +21,35 @@ _HOP = (b"connection", b"keep-alive", b"transfer-encoding", b"upgrade", b"expect
 _OURS = (b"e2b-", b"x-access-token", b"sec-websocket-")  # the tokens among them must not go inside
 _REPEATED = (b"date", b"server")  # our own server sends these
 _PIECE = 1 << 18
+MOST_RECORDED = 10_000  # requests to one sandbox; later ones are counted
+_LONGEST_RECORDED = 2048
 
 
 class Ports:
     def __init__(self, box: AsyncSandbox, host: str | None) -> None:
         self._session = box._session
         self._host = host or "localhost:${PORT}"  # development servers answer to no other name
+        self._visits = 0
 
-    async def _dial(self, port: int) -> socket.socket:
+    def _record(self, visitor: HTTPConnection, port: int) -> None:
+        """Whoever has a port's name could otherwise fill the record, and so end the sandbox."""
+        recorder, session = self._session.recorder, self._session
+        self._visits = number = self._visits + 1
+        if number <= MOST_RECORDED:
+            target = _target(visitor) if recorder.content else visitor.scope["raw_path"]
+            recorder.commit(
+                "port.request",
+                port=port,
+                method=visitor.scope.get("method", "WebSocket"),
+                target=session.masker.text(target.decode("latin-1"))[:_LONGEST_RECORDED],
+                client=visitor.client and visitor.client.host,
+            )
+        elif number % MOST_RECORDED == 1:
+            recorder.commit("port.requests", so_far=number)
+
+    async def _dial(self, visitor: HTTPConnection, port: int) -> socket.socket:
         self._session.check()
+        self._record(visitor, port)
         guest = self._session.guest
         try:
             inner = await (await guest.connect(port)).attach(Connection())
@@ -44,7 +64,7 @@ class Ports:
         return self._host.replace("${PORT}", str(port))
 
     async def forward(self, request: Request, port: int) -> Response:
-        reader, writer = await asyncio.open_connection(sock=await self._dial(port))
+        reader, writer = await asyncio.open_connection(sock=await self._dial(request, port))
         peer = h11.Connection(h11.CLIENT)
         headers = [(b"host", self._place(port).encode()), (b"connection", b"close"), *_passed(request)]
         if "transfer-encoding" in request.headers:
@@ -70,7 +90,7 @@ class Ports:
         return response
 
     async def join(self, outer: WebSocket, port: int) -> None:
-        with await self._dial(port) as sock:
+        with await self._dial(outer, port) as sock:
             try:
                 inner = await connect(
                     f"ws://{self._place(port)}{_target(outer).decode('latin-1')}",

@@ -109,6 +109,7 @@ class Hook:
 
     async def _outcome(self, delivery: Delivery) -> dict[str, Any]:
         def started(box: AsyncSandbox) -> None:
+            self._service.store.mark_served(box.id)
             if not delivery.run:  # the later ones are the checks'
                 delivery.run = box.id
                 self._ledger.save(delivery)
