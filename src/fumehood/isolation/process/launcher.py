@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 STAGE = "/dev/pts"  # always there, and never itself the source of a mount
 SECCOMP_FD = 5
 ATTACHED = "attached"
+WHOLE = ".whole"  # ends the name of a file beside a folder of writes that holds the whole tree
 
 
 def launch(plan: dict[str, Any], door: int, errors: int, trees: dict[int, int]) -> NoReturn:
@@ -74,13 +75,16 @@ def _stage(step: dict[str, Any], place: str, tree: int | None, drop_to: int) -> 
         syscalls.mount(step["source"], place, flags=syscalls.BIND | syscalls.RECURSIVE)
     if not step.get("upper"):
         return None
+    is_whole = os.path.exists(step["upper"] + WHOLE)  # from a resumed run: what it lacks was deleted
     # Without mapped owners, a layer of root's files could not be written to.
-    if tree is not None or not drop_to:
+    if not is_whole and (tree is not None or not drop_to):
         try:
             return _overlay(step["source"] if tree is None else place, step["upper"], step["work"], place)
         except OSError:
             pass  # as in a container, whose own disk is an overlay already
-    _copy(step["source"], step["upper"], drop_to)
+    if not is_whole:
+        _copy(step["source"], step["upper"], drop_to)
+        os.mknod(step["upper"] + WHOLE)
     return syscalls.mount(step["upper"], place, flags=syscalls.BIND)
 
 
