@@ -6,6 +6,7 @@ import pytest
 from support.shell import CANARY, FUMEHOOD, cli, ok, sh, tree, write
 
 from fumehood import ConflictError, Policy, Review, Sandbox, UsageError, WorkspaceError
+from fumehood.isolation.process.plan import Plan
 
 
 def run(command, policy=None, **options):
@@ -129,3 +130,23 @@ def test_a_review_costs_no_run_its_home(project):
     first = run("echo h > ~/h; touch new", policy, workspace=project)
     assert Review(first.id, test="touch ~/cache").run().tests.exit_code == 0
     assert run("cat ~/h", resume=first.id).said == "h\n"
+
+
+@pytest.mark.parametrize("overlays", [True, False])
+@pytest.mark.parametrize("also", ["true", "echo new > node_modules/1; touch -d 1985-10-26 node_modules/1"])
+def test_deletions_and_old_times_in_a_big_tree_carry_on(project, monkeypatch, overlays, also):
+    def with_no_work_folder(plan, source, staged=Plan._staged, **step):
+        """The kernel then mounts no overlay, as in a container."""
+        return staged(plan, source, **step | {"work": "/absent"} if "work" in step else step)
+
+    if not overlays:
+        monkeypatch.setattr(Plan, "_staged", with_no_work_folder)
+    write(project, {f"node_modules/{number}": "old" for number in range(1100)})
+    sh("echo node_modules > .gitignore; git init -q; git add -A; git commit -qm first")
+    first = run(f"rm node_modules/2; {also}; stat -fc %T node_modules", workspace=project)
+    assert overlays or first.said == sh(f"stat -fc %T {project}")
+    sh("git commit -q --allow-empty -m mine")
+    look = "ls node_modules | wc -l; git log -1 --format=%s; cat node_modules/1; touch node_modules/3"
+    second = run(look, resume=first.id)
+    assert second.said.split() == ["1099", "mine", "old" if also == "true" else "new"]
+    assert run(look, resume=second.id).said == second.said

@@ -155,3 +155,33 @@ def test_under_sudo_all_stays_the_owners(project):
     sh(f"{TWO}; chown -R 4242:4242 .")
     assert run(project, f"mkdir d; echo x > d/x; {WORK}").apply().branch
     assert {os.lstat(path).st_uid for path in project.rglob("*")} == {4242}
+
+
+def test_every_stash_arrives(project):
+    sh(f"{TWO}; echo mine > app.txt; git stash -q")
+    box = run(project, "for word in a b c; do echo $word > app.txt; git stash -q; done")
+    assert len(box.apply().branches) == 3
+    assert sh(f"git show fumehood/{box.id}/stash{{,-1,-2}}:app.txt") == "c\nb\na\n"
+
+
+def test_tags_and_all_else_that_stays_behind_is_named(project):
+    sh(f"{TWO}; git tag packed; git tag moved; git pack-refs --all; git tag -am loose loose")
+    assert run(project, f"{WORK}; git gc -q; mkdir -p empty/.git").changes().left_out == {}
+    others = (
+        "mkdir -p .git/reftable .git/lfs/objects/a/b; touch .git/reftable/tables.list .git/lfs/objects/a/b/c"
+    )
+    box = run(project, f"{WORK}; git tag -f moved; git gc -q; git tag -am new v/1; {others}")
+    names = {"refs/tags/moved", "refs/tags/v/1", "lfs/", "reftable/"}
+    assert set(box.changes().left_out) == {f".git/{name}" for name in names}
+    assert ".git/refs/tags/v/1 (tags stay behind" in cli("apply", box.id).stderr
+
+
+@pytest.mark.parametrize("place", [".", "library"])
+def test_a_new_repository_is_named_and_its_history_can_be_saved(project, place):
+    make = f"mkdir -p {place}; cd {place}; git init -q; echo a > a; git add a; git -c user.name=a -c user.email=a@a.test commit -qm made"
+    box = run(project, make)
+    assert ".git/ (the history of a repository that was made inside" in cli("apply", box.id).stderr
+    with Sandbox(resume=box.id) as again:
+        ok(again, f"git -C {place} bundle create -q history.bundle --all")
+    again.apply()
+    assert sh(f"git clone -q {place}/history.bundle ../saved; git -C ../saved log --format=%s") == "made\n"

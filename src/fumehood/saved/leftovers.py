@@ -16,7 +16,7 @@ from fumehood.record.home import discard_folder, real_folder, remove_tree
 from fumehood.record.locks import Lock
 from fumehood.record.store import Run, Store
 from fumehood.text import one_line
-from fumehood.workspace.changes import ChangeSet, was_written
+from fumehood.workspace.changes import TICK_NS, ChangeSet, was_written
 from fumehood.workspace.trees import HostTree, opened
 
 FORMAT = 1
@@ -54,6 +54,22 @@ def _plan(folder: Path) -> Plan | None:
     return plan if plan.format == FORMAT else None
 
 
+def _mark(writes: Path) -> Path:
+    """It exists if there was no overlay, so that the folder is a whole copy."""
+    from fumehood.isolation.process.launcher import WHOLE
+
+    return writes.with_name(writes.name + WHOLE)
+
+
+def _was_changed(writes: Path, since_ns: int) -> bool:
+    if was_written(HostTree(writes, finished=True), "", since_ns, by_any_time=True):
+        return True
+    # In a whole copy, a deletion shows only in its folder's time.
+    return _mark(writes).exists() and any(
+        os.lstat(folder).st_mtime_ns >= since_ns - TICK_NS for folder, _, _ in os.walk(writes)
+    )
+
+
 def keep(scratch: Path, artifacts: Path, changes: ChangeSet) -> None:
     """From a sandbox that has ended. On a full disk nothing is kept, and the changes still are."""
     disk, kept = scratch / "disk", scratch / FOLDER
@@ -64,17 +80,15 @@ def keep(scratch: Path, artifacts: Path, changes: ChangeSet) -> None:
         written = [
             name
             for name in ("home", *(name for _, name in plan.layers.values()))
-            if (disk / name).exists()
-            and (
-                plan.resumed
-                or was_written(HostTree(disk / name, finished=True), "", plan.started_ns, by_any_time=True)
-            )
+            if (disk / name).exists() and (plan.resumed or _was_changed(disk / name, plan.started_ns))
         ]
         if not (plan.trees or written or plan.template or plan.snapshot):
             return
         kept.mkdir()
         for name in written:
             (disk / name).rename(kept / name)
+            if _mark(disk / name).exists():
+                _mark(kept / name).touch()
         for number, tree in enumerate(plan.trees):
             folder, _, name = os.fsdecode(tree).rpartition("/")
             with (
@@ -138,7 +152,10 @@ class Leftovers:
             if not self.has(name) or (target.endswith("/.git/objects") and not commits):
                 continue
             if target in now and os.fsencode(now[target].source) == below:
-                self.restore(name, Path(now[target].writes_to))
+                self.restore(name, writes := Path(now[target].writes_to))
+                # git's objects need those that the project has gained since.
+                if _mark(self._folder / name).exists() and not target.endswith("/.git/objects"):
+                    _mark(writes).touch()
             else:
                 lost.append(target)
         return lost

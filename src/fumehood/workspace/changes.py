@@ -14,7 +14,7 @@ import msgspec
 
 from fumehood.isolation.guest import Entry
 from fumehood.policy.units import Size
-from fumehood.workspace import project
+from fumehood.workspace import commits, project
 from fumehood.workspace.base import LINK, Base, Version, git_mode
 from fumehood.workspace.originals import share, store_bytes
 from fumehood.workspace.survey import DEEPEST, MOST_FILES
@@ -25,7 +25,11 @@ _GIT = re.compile(r"(\.git|git~1)[. ]*([:\\].*)?", re.IGNORECASE | re.DOTALL)
 _UNSEEN = dict.fromkeys((*range(0x200C, 0x2010), *range(0x202A, 0x202F), *range(0x206A, 0x2070), 0xFEFF))
 _MOST_LEFT = 1000
 _MOST_BEHIND, _MOST_BYTES_BEHIND = 2000, 64 << 20
+TICK_NS = 10**7  # a file's time comes from a coarser clock than ours
 IGNORED = "ignored"
+_NEW_REPOSITORY = (
+    "the history of a repository that was made inside; to save it, resume the run and use `git bundle create`"
+)
 LARGEST_TEXT = 32 << 20  # a larger file is named in a patch, not shown
 
 
@@ -156,6 +160,8 @@ class Collector:
             known = base.files.get(name)
             if (known and known[1] == entry[2:6]) or is_git_name(entry.name) or name in base.covered:
                 self._unseen.discard(name)
+                if entry.name == ".git" and not ignored and self._is_new_repository(path, entry):
+                    self._leave(name + b"/", _NEW_REPOSITORY)
             elif entry.name in project.CACHES and name not in self._tracked_folders:
                 self._pass_over(name + b"/")
             elif (
@@ -177,6 +183,10 @@ class Collector:
                 )
                 self._file(path, name, entry, behind=behind)
         return None
+
+    def _is_new_repository(self, git: str, entry: Entry) -> bool:
+        is_new = stat.S_ISDIR(entry.mode) and os.fsencode(git) not in self._base.repositories
+        return is_new and commits.has_history(self._tree, git)
 
     def _folder(self, path: str, name: bytes, *, ignored: bool) -> None:
         last, base = path.rpartition("/")[2], self._base
@@ -254,7 +264,7 @@ def was_written(tree: Tree, folder: str, since_ns: int, *, by_any_time: bool = F
             if entry.name in project.CACHES:
                 continue
             if not stat.S_ISDIR(entry.mode):
-                if entry.mtime_ns >= since_ns - 10**7 or (by_any_time and entry.ctime_ns > since_ns):
+                if entry.mtime_ns >= since_ns - TICK_NS or (by_any_time and entry.ctime_ns > since_ns):
                     return True
             elif folder.count("/") > DEEPEST or was_written(
                 tree, f"{folder}{entry.name}/", since_ns, by_any_time=by_any_time

@@ -5,6 +5,7 @@ git reads them only in a sandbox (bundles.py).
 """
 
 import contextlib
+import itertools
 import os
 import re
 import stat
@@ -14,14 +15,15 @@ from pathlib import Path
 import msgspec
 
 from fumehood.workspace.project import read_small
-from fumehood.workspace.trees import HostTree
+from fumehood.workspace.trees import HostTree, Tree
 
 _OBJECT = r"[0-9a-f]{2}/[0-9a-f]{38,62}|pack/pack-[0-9a-f]{40,64}\.(pack|idx)"
 _HASH = rb"(?:[0-9a-f]{40}|[0-9a-f]{64})"
 _REF = rb"refs/(?:heads/[^\x00-\x20~^:?*\[\\\x7f]+|stash)"
 _MOST_REFS, _DEEPEST, _LARGEST = 10_000, 20, 16 << 20
 _NO_BRANCH_NAME = re.compile(rb"\.\.|/[./]|@\{|\.lock(/|$)|[./]$")
-_LISTING = "branches"
+_LISTING, _TABLES = "branches", "reftable/tables.list"
+_MOST_NAMED = 100
 
 
 class Listing(msgspec.Struct):
@@ -36,7 +38,7 @@ class Listing(msgspec.Struct):
         return msgspec.msgpack.decode((repository / _LISTING).read_bytes(), type=Listing)
 
 
-def _files(tree: HostTree, folder: str, depth: int) -> Iterator[str]:
+def _files(tree: Tree, folder: str, depth: int) -> Iterator[str]:
     with contextlib.suppress(OSError):
         for entry in tree.list(folder):
             if stat.S_ISREG(entry.mode):
@@ -45,7 +47,7 @@ def _files(tree: HostTree, folder: str, depth: int) -> Iterator[str]:
                 yield from _files(tree, f"{folder}{entry.name}/", depth - 1)
 
 
-def _read(tree: HostTree, path: str) -> bytes:
+def _read(tree: Tree, path: str) -> bytes:
     data = b""
     with contextlib.suppress(OSError):
         for chunk in tree.read(path):
@@ -54,8 +56,8 @@ def _read(tree: HostTree, path: str) -> bytes:
     return data
 
 
-def heads(tree: HostTree, git: str) -> dict[bytes, bytes]:
-    """The branches, the stash and a detached HEAD of the git folder at `git`."""
+def heads(tree: Tree, git: str) -> dict[bytes, bytes]:
+    """The branches, the stashes and a detached HEAD of the git folder at `git`."""
     found = {
         name: value
         for value, name in re.findall(rb"(?m)^(%s) (%s)$" % (_HASH, _REF), _read(tree, f"{git}/packed-refs"))
@@ -65,7 +67,38 @@ def heads(tree: HostTree, git: str) -> dict[bytes, bytes]:
         name = b"refs/heads/detached" if path == f"{git}/HEAD" else os.fsencode(path.removeprefix(f"{git}/"))
         if re.fullmatch(_REF, name) and re.fullmatch(_HASH, value := _read(tree, path).strip()):
             found[name] = value
+    stashes = re.findall(rb"(?m)^%s (%s) " % (_HASH, _HASH), _read(tree, f"{git}/logs/refs/stash"))
+    for age, value in enumerate(reversed(stashes[-_MOST_REFS:-1]), 1):
+        found.setdefault(b"refs/heads/stash-%d" % age, value)
     return {name: value for name, value in found.items() if not _NO_BRANCH_NAME.search(name)}
+
+
+def has_history(tree: Tree, git: str) -> bool:
+    return bool(heads(tree, git) or _read(tree, f"{git}/{_TABLES}"))
+
+
+def _tags(tree: Tree, git: str) -> dict[bytes, bytes]:
+    packed = re.findall(rb"(?m)^(%s) (refs/tags/.+)$" % _HASH, _read(tree, f"{git}/packed-refs"))
+    loose = itertools.islice(_files(tree, f"{git}/refs/tags/", _DEEPEST), _MOST_REFS)
+    return {name: value for value, name in packed} | {
+        os.fsencode(path.removeprefix(f"{git}/")): _read(tree, path).strip() for path in loose
+    }
+
+
+def not_kept(tree: Tree, git: str, store: str, since_ns: int) -> dict[bytes, str]:
+    """What was made in the git folder at `git` and cannot come home, with the reason."""
+    found = {}
+    if tags := _tags(tree, git):
+        top, name = os.path.split(os.path.dirname(store))
+        owners = _tags(HostTree(top), name)
+        new = [tag for tag in sorted(tags) if tags[tag] != owners.get(tag)]
+        found = dict.fromkeys(new[:_MOST_NAMED], "tags stay behind, as do commits that are on no branch")
+    if any(_files(tree, f"{git}/lfs/objects/", 2)):
+        found[b"lfs/"] = "Git LFS objects stay behind; the files come as they were at the end"
+    with contextlib.suppress(OSError):
+        if any(entry.mtime_ns > since_ns for entry in tree.list(f"{git}/reftable/")):
+            found[b"reftable/"] = "commits stay behind where a repository has the reftable format"
+    return {os.fsencode(f"{git}/") + name: reason for name, reason in found.items()}
 
 
 def keep(

@@ -235,11 +235,14 @@ def final_changes(home: Path, scratch: Path, artifacts: Path) -> tuple[ChangeSet
         objects += [HostTree(os.fsdecode(below))] if (below := base.below.get(git + b"/objects")) else []
         if branches := commits.keep(copy, os.fsdecode(git), before, objects, os.fsdecode(store), target):
             changes.commits[git] = branches
+        changes.left |= commits.not_kept(copy, os.fsdecode(git), os.fsdecode(store), base.started_ns)
     for at, written in layers.items():
         if was_written(HostTree(written, finished=True), "", base.started_ns):
             changes.left[at + b"/"] = IGNORED
     if changes.files:
         changes.started_with = b"".join(map(checksum, (*base.files, *base.withheld, *base.layers)))
     if base.direct:
-        changes.behind, changes.left, changes.trees = [], {}, []
+        private = tuple(git + b"/" for git in base.repositories)  # all else is in the project already
+        changes.left = {name: why for name, why in changes.left.items() if name.startswith(private)}
+        changes.behind, changes.trees = [], []
     return changes, base.direct
