@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import keys
+from support.shell import sh
 
-from fumehood import Policy, Review
+from fumehood import HeldError, Policy, Review
 from fumehood.policy.services import Url
 from fumehood.review.dependencies import is_approved
 from fumehood.review.manifests import reader_for
@@ -70,6 +71,17 @@ def test_an_upgrade_and_a_removal_are_listed_and_not_held(changed):
     assert listed >= {("A", "changed", "2", "1"), ("b", "removed", "1", ""), ("c", "changed", "^2", "^1")}
 
 
+def test_a_manifest_that_is_not_read_is_held_in_the_files_and_in_a_commit(changed):
+    held = {"go.mod": "require b.test/a v1", "setup.py": "import hidden", "a/setup.py": "setup(name='a')"}
+    commit = "echo a > Cargo.lock; git add Cargo.lock; git commit -qm lock; rm Cargo.lock pom.xml"
+    sh("git init -q; git commit -q --allow-empty -m start")
+    box = changed(held | {"main.go": "", "app/setup.py": "a = 1"}, commit, before={"pom.xml": ""})
+    assert {each.place for each in Review(box.id).report().flags} == {*held, "Cargo.lock"}
+    with pytest.raises(HeldError, match=r"go\.mod: its dependencies were not checked"):
+        box.apply()
+    assert box.apply(skip=list(held), commits=False).files == ["app/setup.py", "main.go", "pom.xml"]
+
+
 def test_manifests_and_their_registries(changed):
     files = {
         "ok/pyproject.toml": '[project]\ndependencies = ["a[x]>=1; os_name == \'posix\'"]\n[[tool.uv.index]]\nurl = "https://a.test/pypi/simple"\n',
@@ -86,7 +98,7 @@ def test_manifests_and_their_registries(changed):
     policy = Policy(review={"registries": ["https://a.test/pypi"], "new_dependencies": "list"})
     report = Review(changed(files, policy=policy).id).report()
     assert {each.place for each in report.flags if each.check == "dependency"} == {
-        name for name in files if name.partition("/")[0] not in ("ok", "Cargo.toml")
+        name for name in files if name.partition("/")[0] != "ok"
     }
     assert "Cargo.toml" in report.markdown.partition("## Not checked")[2]
     assert keys.RANDOM not in repr(report)

@@ -126,7 +126,7 @@ def test_files_that_run_on_the_host_later(changed, project):
         files, "ln -s web .cursor; rm .gitlab-ci.yml", before={".gitlab-ci.yml": "x"}, policy=policy
     )
     more = ["package.json", "pyproject.toml", "a.pth", ".cursor", ".gitlab-ci.yml"]
-    assert flagged(box) == {("host", path) for path in held + more}
+    assert flagged(box) == {("host", path) for path in held + more} | {("dependency", "setup.py")}
 
 
 def test_settings_come_from_the_owners_trusted_policy_alone(changed, project):

@@ -128,13 +128,24 @@ def _check_file(diff: Diff, change: Change, reader: Reader, rules: ReviewRules, 
         report.findings += [finding] if finding else []
 
 
+def _may_install(diff: Diff, change: Change) -> bool:
+    """Below the top, a setup.py without the word is an ordinary module."""
+    assert change.new
+    if not change.path.endswith("/setup.py") or change.new.size > LARGEST or change.new.mode == LINK:
+        return True
+    return b"setup" in diff.read(change.new)
+
+
 def check_dependencies(diff: Diff, rules: ReviewRules, report: Report) -> None:
     unread = []
     for change in diff.files:
         if reader := manifests.reader_for(change.path):
             _check_file(diff, change, reader, rules, report)
-        elif manifests.UNREAD.fullmatch(os.path.basename(change.path)):
+        elif manifests.is_unread(change.path):
             unread.append(change.path)
+            if change.new and _may_install(diff, change):
+                what = "its dependencies were not checked, so it may install anything"
+                report.findings.append(Finding("dependency", change.path, what))
     if unread:
         report.unchecked.append(("Dependencies in files of a kind that is not read", some(unread)))
     if report.dependencies:

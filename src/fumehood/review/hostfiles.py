@@ -10,7 +10,7 @@ from typing import Any
 
 from fumehood.policy.reviewing import ReviewRules
 from fumehood.review.diff import Diff
-from fumehood.review.manifests import reader_for
+from fumehood.review.manifests import is_unread, reader_for
 from fumehood.review.report import Finding
 from fumehood.text import some
 from fumehood.workspace.base import EXECUTABLE, LINK, Version
@@ -179,6 +179,6 @@ def only_in_commits(diff: Diff) -> Iterator[Finding]:
     """A branch is checked out later, so it must not be a way to bring such a file unseen."""
     seen = {change.path for change in diff.files}
     for commit, path, _ in diff.additions:
-        if path not in seen and (_ANY_HELD.search(path) or reader_for(path)):
+        if path not in seen and (_ANY_HELD.search(path) or reader_for(path) or is_unread(path)):
             seen.add(path)
             yield Finding("host", path, "settings or dependencies that only a commit changes", commit[:12])

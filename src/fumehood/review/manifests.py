@@ -93,13 +93,19 @@ _READERS: dict[str, Reader] = {
     "setup.cfg": _setup_cfg,
     "package.json": _package_json,
 }
-# Of other ecosystems, or not data; the report says that they were not read.
-UNREAD = re.compile(
+# Of other ecosystems, or not data. A change to one is held, since it may install anything.
+_UNREAD = re.compile(
     r"Cargo\.(toml|lock)|go\.(mod|sum)|Gemfile(\.lock)?|pom\.xml|build\.gradle(\.kts)?|composer\.(json|lock)"
-    r"|environment\.ya?ml|bun\.lockb?|deno\.(json|lock)|setup\.py|.*\.csproj"
+    r"|environment\.ya?ml|bun\.lockb?|deno\.(jsonc?|lock)|setup\.py|.*\.(csproj|fsproj|gemspec|cabal)|go\.work"
+    r"|settings\.gradle(\.kts)?|libs\.versions\.toml|build\.sbt|Directory\.Packages\.props|packages\.config"
+    r"|pixi\.(toml|lock)|mix\.(exs|lock)|pubspec\.(yaml|lock)|Package\.(swift|resolved)|Podfile(\.lock)?"
+    r"|conanfile\.(txt|py)|vcpkg\.json"
 )
 
 
+def is_unread(path: str) -> bool:
+    return bool(_UNREAD.fullmatch(os.path.basename(path)))
+
+
 def reader_for(path: str) -> Reader | None:
-    name = os.path.basename(path)
-    return None if UNREAD.fullmatch(name) else _READERS.get(name) or lockfiles.reader_for(path)
+    return None if is_unread(path) else _READERS.get(os.path.basename(path)) or lockfiles.reader_for(path)
