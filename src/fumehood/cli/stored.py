@@ -8,7 +8,7 @@ import click
 
 from fumehood.cli.flags import chosen_policy, project_folder, project_for, sandbox_flags
 from fumehood.cli.output import say, show, show_json, table, when
-from fumehood.errors import UsageError
+from fumehood.errors import RecordError, UsageError
 from fumehood.policy.units import Duration, Size
 from fumehood.record.home import tree_size
 from fumehood.record.tenants import OWNER, check_name
@@ -31,7 +31,7 @@ _SHOWN: dict[str, Callable[[Any], object]] = {
 }
 
 
-def _listing(rows: list[dict[str, Any]], as_json: bool, if_none: str) -> None:
+def _listing(rows: list[dict[str, Any]], damaged: list[RecordError], as_json: bool, if_none: str) -> int:
     if as_json:
         show_json(rows)
     elif rows:
@@ -40,8 +40,11 @@ def _listing(rows: list[dict[str, Any]], as_json: bool, if_none: str) -> None:
             for row in rows
         )
         table([key.upper() for key in rows[0]], cells)
-    else:
+    elif not damaged:
         say(if_none)
+    for problem in damaged:
+        say(str(problem))
+    return int(bool(damaged))
 
 
 @click.group("snapshot")
@@ -71,14 +74,18 @@ def create(
 @snapshot_command.command("list")
 @_json_flag
 @_filter_flag
-def list_snapshots(as_json: bool, tenant: str | None) -> None:
+def list_snapshots(as_json: bool, tenant: str | None) -> int:
     """List snapshots, newest first."""
     import msgspec
 
-    found = snapshots.every(open_store().home, tenant and check_name(tenant, "tenant"))
+    damaged: list[RecordError] = []
+    found = snapshots.every(open_store().home, tenant and check_name(tenant, "tenant"), damaged.append)
     rows = [msgspec.structs.asdict(each.public) for each in found]
-    _listing(
-        rows, as_json, "there are no snapshots; make one with `fumehood snapshot create`, or box.snapshot()"
+    return _listing(
+        rows,
+        damaged,
+        as_json,
+        "there are no snapshots; make one with `fumehood snapshot create`, or box.snapshot()",
     )
 
 
@@ -117,17 +124,19 @@ def build(name: str | None, policy: str | None, workspace: str | None) -> None:
 
 @template_command.command("list")
 @_json_flag
-def list_templates(as_json: bool) -> None:
+def list_templates(as_json: bool) -> int:
     """List the built templates, newest first."""
     store = Templates(open_store().home)
     names = store.names()
+    damaged: list[RecordError] = []
     rows = [
         {"id": about.id, "names": [name for name, target in names.items() if target.key == about.id]}
         | {"created": about.created, "size": about.size, "run": about.run}
-        for about in (each.about for each in store.every())
+        for about in (each.about for each in store.every(damaged.append))
     ]
-    _listing(
+    return _listing(
         rows,
+        damaged,
         as_json,
         "there are no templates; add [template] to the policy, then run `fumehood template build`",
     )
@@ -150,15 +159,26 @@ def workspace_command() -> None:
 @workspace_command.command("list")
 @_json_flag
 @_filter_flag
-def list_workspaces(as_json: bool, tenant: str | None) -> None:
+def list_workspaces(as_json: bool, tenant: str | None) -> int:
     """List named workspaces."""
     named.sweep(home := open_store().home, now=True)
-    rows = [
-        {"name": each.name, "tenant": each.tenant, "size": tree_size(each.files), "limit": terms.size}
-        | {"used": terms.used, "keep": terms.keep, "run": terms.writer}
-        for each, terms in ((each, each.terms) for each in named.every(home, tenant))
-    ]
-    _listing(rows, as_json, "there are no named workspaces; `fumehood exec --named-workspace NAME` makes one")
+    rows, damaged = [], []
+    for each in named.every(home, tenant):
+        try:
+            terms = each.terms
+        except RecordError as error:
+            damaged.append(error)
+            continue
+        rows.append(
+            {"name": each.name, "tenant": each.tenant, "size": tree_size(each.files), "limit": terms.size}
+            | {"used": terms.used, "keep": terms.keep, "run": terms.writer}
+        )
+    return _listing(
+        rows,
+        damaged,
+        as_json,
+        "there are no named workspaces; make one with --named-workspace NAME",
+    )
 
 
 @workspace_command.command("set")
@@ -168,11 +188,13 @@ def list_workspaces(as_json: bool, tenant: str | None) -> None:
 @click.option(
     "--keep", metavar="TIME", type=Duration.parse, help="How long it stays after its last use, or none."
 )
-def set_terms(name: str, tenant: str, size: Size | None, keep: Duration | None) -> None:
+@click.option("--forget-planted", is_flag=True, help="Stop holding its runs for earlier planted credentials.")
+def set_terms(name: str, tenant: str, size: Size | None, keep: Duration | None, forget_planted: bool) -> None:
     """Change a named workspace's size limit or retention."""
     workspace = named.Named(open_store().home, tenant, name)
     with workspace.lock():
         workspace.set_terms(size, keep)
+        workspace.update(planted=[] if forget_planted else None)
     kept = "until it is removed" if math.isinf(left := workspace.terms.keep) else f"for {Duration(left)}"
     say(f"{name} may hold {Size(workspace.terms.size)}, and is kept {kept}")
 

@@ -1,6 +1,7 @@
 """Named workspaces: folders that outlive a run, each with one tenant and one writer at a time."""
 
 import contextlib
+import math
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,11 +12,14 @@ from fumehood.errors import RecordError, UsageError, WorkspaceError
 from fumehood.policy.units import Duration, Size
 from fumehood.record.home import discard_folder, write_whole
 from fumehood.record.locks import Lock
+from fumehood.record.log import Log
+from fumehood.record.sightings import Sighting, sightings_of
 from fumehood.record.tenants import check_name
 
 FORMAT = 1
-_USUAL_SIZE, _USUAL_KEEP = Size(5 << 30), Duration(30 * 86400)
+_USUAL_SIZE, _USUAL_KEEP = Size(5 << 30), Duration(math.inf)  # its files are nowhere else
 _SWEEP_SECONDS = 600
+_MOST_SIGHTINGS = 100
 
 
 class Terms(msgspec.Struct, frozen=True, kw_only=True):
@@ -25,6 +29,7 @@ class Terms(msgspec.Struct, frozen=True, kw_only=True):
     used: float = 0
     writer: str = ""  # the last run
     private: list[str] = []
+    planted: list[Sighting] = []
 
 
 class Named:
@@ -52,11 +57,12 @@ class Named:
         return (terms := self.terms).used + terms.keep < time.time()
 
     def update(self, **fields: object) -> None:
-        terms = msgspec.structs.replace(self.terms, **{key: value for key, value in fields.items() if value})
+        given = {key: value for key, value in fields.items() if value is not None}
+        terms = msgspec.structs.replace(self.terms, **given)
         write_whole(self.folder / "terms", msgspec.msgpack.encode(terms))
 
     def set_terms(self, size: Size | None, keep: Duration | None) -> None:
-        self.update(size=size and int(size), keep=keep and float(keep))
+        self.update(size=int(size) if size else None, keep=float(keep) if keep else None)
 
     def lock(self) -> Lock:
         if not self.folder.exists():
@@ -85,7 +91,7 @@ class Named:
         return lock
 
     def note_use(self, private: Iterable[str], run: str = "") -> None:
-        self.update(used=time.time(), writer=run, private=sorted({*self.terms.private, *private}))
+        self.update(used=time.time(), writer=run or None, private=sorted({*self.terms.private, *private}))
 
     def remove(self) -> None:
         with self.lock():
@@ -95,6 +101,19 @@ class Named:
 def every(home: Path, tenant: str | None = None) -> list[Named]:
     folders = home.glob(f"workspaces/{check_name(tenant, 'tenant') if tenant else '*'}/*")
     return [Named(home, folder.parent.name, folder.name) for folder in sorted(folders)]
+
+
+def keep_sightings(log: Log) -> None:
+    """As a run ends, however it does: what it tried to disclose goes with the workspace that it could write."""
+    store, run = log.store, log.run
+    if not (store.home / "workspaces" / run.tenant).exists():
+        return
+    log.commit()  # a sighting may still be waiting in it
+    name = next(store.events(run, "run.start"), {}).get("named_workspace")
+    if name and (seen := sightings_of(store, run)):
+        workspace = Named(store.home, run.tenant, name)
+        with contextlib.suppress(FileNotFoundError, RecordError):  # removed since, or no run can open it
+            workspace.update(planted=[*dict.fromkeys(workspace.terms.planted + seen)][:_MOST_SIGHTINGS])
 
 
 def sweep(home: Path, *, now: bool = False) -> None:

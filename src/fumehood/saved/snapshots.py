@@ -23,6 +23,7 @@ from fumehood.workspace.survey import SMALL_BYTES, SMALL_FILES
 
 FORMAT = 1
 Part = Literal["root", "home", "tmp", "workspace", "folder"]
+OnDamage = Callable[[RecordError], object] | None
 
 
 class Snapshot(msgspec.Struct, frozen=True):
@@ -84,7 +85,7 @@ class Stored:
                     f"{folder} has format {found}, and this fumehood reads {FORMAT}; upgrade it"
                 )
             self.about = msgspec.msgpack.decode(content, type=About)
-        except FileNotFoundError, msgspec.DecodeError:
+        except FileNotFoundError, NotADirectoryError, msgspec.DecodeError, UnicodeDecodeError:
             raise RecordError(
                 f"{folder} is damaged, or was just removed; remove it, and make it again"
             ) from None
@@ -171,18 +172,19 @@ def big_trees(listing: Listing, may_be_layer: Callable[[bytes], bool]) -> list[b
     return found
 
 
-def readable(folders: Iterable[Path]) -> Iterator[Stored]:
+def readable(folders: Iterable[Path], on_damage: OnDamage = None) -> Iterator[Stored]:
+    """One that is damaged hides no other."""
     for folder in folders:
         try:
             yield Stored(folder)
-        except RecordError:
-            if folder.exists():
-                raise
+        except RecordError as error:
+            if on_damage and folder.exists():
+                on_damage(error)
 
 
-def every(home: Path, tenant: str | None = None) -> list[Stored]:
+def every(home: Path, tenant: str | None = None, on_damage: OnDamage = None) -> list[Stored]:
     """Newest first."""
-    found = readable(home.glob(f"snapshots/{tenant or '*'}/*"))
+    found = readable(home.glob(f"snapshots/{tenant or '*'}/*"), on_damage)
     return sorted(found, key=lambda each: -each.about.created)
 
 

@@ -93,7 +93,9 @@ class Start:
     def _from_run(self, name: str) -> None:
         store = self._store
         own = (
-            each for each in store.runs(self._tenant) if each.project and self.project in (None, each.project)
+            each
+            for each in store.own_runs(self._tenant)
+            if each.project and self.project in (None, each.project)
         )
         run = next(own, None) if name == "last" else store.find(name)
         if run is None or self._tenant not in (None, run.tenant):
@@ -156,6 +158,7 @@ class Start:
             self._is_writer = True
             self.named.set_terms(self._policy.workspace.named_size, self._policy.workspace.named_keep)
             self.private.update(self.named.terms.private)
+            self._planted += self.named.terms.planted
         if self.source:
             self.held.enter_context(self.source.hold())
             self.private.update(self.source.about.private)
@@ -168,6 +171,7 @@ class Start:
                 for tree in self._left.trees
                 if os.fsencode(tree) in self._changes.trees
                 and not any(path.startswith(f"{tree}/") for path in covered)
+                and not any(f"{git}/".startswith(f"{tree}/") for git in workspace.survey.repositories)
                 and workspace.survey.drop(tree)
             ]
         workspace.plan(secrets, self.named.files if self.named else None)

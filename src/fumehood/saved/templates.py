@@ -18,7 +18,7 @@ from fumehood.policy.base import plain
 from fumehood.policy.model import Policy
 from fumehood.record.home import write_whole
 from fumehood.record.tenants import check_name
-from fumehood.saved.snapshots import Stored, readable, remove
+from fumehood.saved.snapshots import OnDamage, Stored, readable, remove
 from fumehood.text import one_line
 from fumehood.workspace.copy import Workspace
 from fumehood.workspace.ignore import IgnoreRules
@@ -114,7 +114,11 @@ class Templates:
         return Stored(self._built / key)
 
     def names(self) -> dict[str, Name]:
-        return {path.name: self._read(path.name) for path in sorted(self._names.glob("[!.]*"))}
+        found = {}
+        for path in sorted(self._names.glob("[!.]*")):
+            with contextlib.suppress(UsageError):  # a damaged name is none, and the next build replaces it
+                found[path.name] = self._read(path.name)
+        return found
 
     def _read(self, name: str) -> Name:
         try:
@@ -138,8 +142,8 @@ class Templates:
             self._names.mkdir(parents=True, exist_ok=True)
             write_whole(path, content)
 
-    def every(self) -> list[Stored]:
-        return sorted(readable(self._built.glob("[!.]*")), key=lambda each: -each.about.created)
+    def every(self, on_damage: OnDamage = None) -> list[Stored]:
+        return sorted(readable(self._built.glob("[!.]*"), on_damage), key=lambda each: -each.about.created)
 
     def remove(self, wanted: str) -> None:
         """By name or id. The files stay while another name has them."""
