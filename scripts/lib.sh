@@ -29,11 +29,16 @@ find_python() {
     return 1
 }
 
+# is_at_least PYTHON VERSION: false, too, if it no longer runs.
+is_at_least() {
+    "$1" -c 'import sys; sys.exit(sys.version_info < tuple(map(int, sys.argv[1].split("."))))' "$2" 2>/dev/null
+}
+
 # make_environment: .venv, with the locked versions and this checkout in it.
 make_environment() {
     local wanted python
     wanted=$(cat .python-version)
-    if [ ! -x .venv/bin/uv ]; then
+    if [ ! -x .venv/bin/uv ] || ! is_at_least .venv/bin/python "$wanted"; then
         python=$(find_python "$wanted" || find_python 3.15 || uv python find --no-project "$wanted" 2>/dev/null) ||
             { echo "fumehood needs Python $wanted or newer. One way to get it: uv python install $wanted" >&2; exit 2; }
         "$python" -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
