@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.models import Call
 from support.serving import serving
-from support.shell import FUMEHOOD, events, soon, tree, write
+from support.shell import FUMEHOOD, cli, events, soon, tree, write
 
-from fumehood import AccessError, UsageError, erase_tenant
+from fumehood import AccessError, FinishedRun, Sandbox, UsageError, erase_tenant
 from fumehood.record.store import Store
 from fumehood.server.settings import Settings
 from fumehood.server.webhooks import signatures
@@ -59,6 +59,20 @@ def post(served, delivery, message, key=KEY, stamp="", name="tickets"):
 def results(callback, number):
     assert soon(lambda: len(callback.seen) >= number, 150)
     return [json.loads(each.body) for each in callback.seen]
+
+
+def test_last_is_never_a_webhooks_run_or_a_clients(terms, callback, project):
+    with Sandbox(workspace=project, tenant="acme") as mine:
+        mine.files.write("mine", "")
+    with serving(webhooks={"tickets": terms | {"tenant": "default"}}) as served:
+        post(served, "d1", {"text": "Count to two"})
+        (result,) = results(callback, 1)
+        with served.client(served.token()) as client:
+            assert client.post("/v1/sandboxes", json={}).is_success
+    assert Store().find("last").id == mine.id
+    assert cli("apply", "last").returncode == 0
+    assert tree(project) == {"app.txt": (b"one\n", False), "mine": (b"", False)}
+    assert FinishedRun(result["run"]).apply().files == ["app.txt"]
 
 
 def test_a_message_is_data_and_runs_once_also_across_a_restart(terms, model, callback, project, state):

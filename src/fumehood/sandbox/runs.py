@@ -69,6 +69,7 @@ class LiveRun:
     ) -> None:
         if private is None:  # its owner was killed
             private = [event["source"] for event in self.store.events(log.run, "private")]
+        named.keep_sightings(log)
         changes, at_home = final_changes(self.store.home, self.scratch, self.store.artifacts(self.id))
         size = kept.keep(log, changes, private)
         leftovers.keep(self.scratch, self.store.artifacts(self.id), changes)
