@@ -175,12 +175,22 @@ def test_a_prefetch_that_cannot_be_stopped_is_reported_and_ends_the_pages(net, o
         page = box.browser.open(net.a.url)
         assert "reason" not in soon(lambda: events(box, "browser.prefetch"))[0]
         assert page.goto(f"{net.a.url}/next").url.endswith("/next")
-    with driving(outside, net.policy(allow=[net.a.place])) as box:
+    with driving(outside, net.policy(allow=[net.a.place], unlisted="ask")) as box:
         with contextlib.suppress(BrowserError):  # if the prefetch comes before the page has been read
             box.browser.open(net.a.url)
         assert "does not allow" in soon(lambda: events(box, "browser.prefetch"))[0]["reason"]
         assert box.browser.pages() == []
         assert box.browser.open(f"{net.a.url}/next").status == 200
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_a_prefetch_reaches_only_a_host_that_the_policy_lists(net, outside, listed):
+    urls = f'["{net.b.url}/far", "{net.a.url}/near"]'
+    net.a.routes["/"] = f'<script type=speculationrules>{{"prefetch": [{{"urls": {urls}}}]}}</script>'
+    with driving(outside, net.policy(allow=[net.a.place] + [net.b.place] * listed)) as box:
+        box.browser.open(net.a.url)
+        assert soon(lambda: "/near" in [each.target for each in net.a.seen], 30)
+        assert bool(soon(lambda: net.b.connections, 30 if listed else 0.5)) == listed
 
 
 def test_an_outside_browser_opens_no_websocket(net, outside, chromium):

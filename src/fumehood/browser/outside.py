@@ -17,6 +17,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from fumehood.browser.browser import Browser, Surroundings
 from fumehood.browser.devtools import LARGEST_MESSAGE, DevTools, ProtocolError, checked
 from fumehood.browser.endpoint import QUIET
+from fumehood.browser.fence import proxy_settings
 from fumehood.browser.interception import Interception
 from fumehood.errors import BrowserError, FumehoodError, UsageError
 from fumehood.gateway.judge import Judge
@@ -30,12 +31,6 @@ NOT_CONFINED = (
 )
 _CONNECT_SECONDS, _PARTING_SECONDS = 30, 2
 _LAST_CALL = 2**31 - 1  # an id that no other call has
-# Interception never sees a WebSocket. Chromium sends those, and nothing else, to a SOCKS proxy that is
-# listed beside the web schemes' own; this one cannot exist.
-_NO_WEBSOCKETS = {
-    "proxyServer": "http=direct://;https=direct://;socks=socks5://no-websockets.invalid:1",
-    "proxyBypassList": "<-loopback>",
-}
 _partings: set[asyncio.Task[None]] = set()  # they outlive their sandboxes, whose own tasks are cancelled
 
 
@@ -156,7 +151,8 @@ async def connect(
     _keep_open(browser, socket)
     at_end(lambda: devtools.end(BrowserError("the sandbox has ended; start a new one")))
     try:
-        made = await devtools.call("Target.createBrowserContext", disposeOnDetach=True, **_NO_WEBSOCKETS)
+        fence = proxy_settings(judge.policies)
+        made = await devtools.call("Target.createBrowserContext", disposeOnDetach=True, **fence)
         browser.context["browserContextId"] = checked(made.get("browserContextId"), str)
         await Interception(browser, judge).start()
         await browser.start()
