@@ -98,15 +98,14 @@ class Desk:
         self._unwanted: deque[float] = deque(maxlen=_MOST_UNWANTED)
         self._unanswered = 0
 
-    def _is_flooded(self) -> bool:
-        tiresome = (
+    def _is_tiresome(self) -> bool:
+        return (
             len(self._unwanted) == _MOST_UNWANTED and self._unwanted[0] > time.monotonic() - _UNWANTED_SECONDS
         )
-        return tiresome or len(self._held) >= _MOST_HELD
 
     async def hold(self, action: Action, decision: Decision, gone: asyncio.Future[None]) -> Outcome:
         """The action stays in the caller's hands, so a yes is for those very bytes, once."""
-        if self._is_flooded():
+        if self._is_tiresome() or len(self._held) >= _MOST_HELD:
             return "flood"
         seconds = None if self.wait == float("inf") else self.wait
         held = _Held(action, decision, seconds and time.time() + seconds)
@@ -135,6 +134,9 @@ class Desk:
         self._show_more()
 
     def _show_more(self) -> None:
+        for held in self._held if self._is_tiresome() else ():
+            if not held.shown:
+                held.settle("flood")
         waiting = [held for held in self._held if not held.outcome.done()]
         self._clock.pause(bool(waiting) and self._unanswered < _MOST_UNANSWERED)
         shown = Counter(held.group for held in waiting if held.shown)

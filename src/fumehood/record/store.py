@@ -1,5 +1,6 @@
 """Runs: finding, reading and removing them."""
 
+import contextlib
 import os
 import sqlite3
 import time
@@ -14,6 +15,7 @@ from fumehood.policy.sections import Keep
 from fumehood.record import chain
 from fumehood.record.database import Database
 from fumehood.record.home import remove_tree, state_home
+from fumehood.record.locks import Lock
 from fumehood.record.tenants import OWNER
 from fumehood.text import one_line
 
@@ -22,8 +24,10 @@ Status = Literal["warm", "running", "finished", "failed", "timeout", "limit", "s
 ChangeState = Literal["none", "pending", "applied", "discarded"]
 UNFETCHED = "project-1.tar"  # a server's copy of the changes, until its client has them
 _UNFETCHED_SECONDS = 86400  # a client that has died never comes
-_PAGE = 1000
 _OWN = "expires IS NULL AND NOT served"
+# Every sandbox of a process waits while the database is in use, so a long record is taken a page at a time.
+_PAGE, _PAGE_BYTES = 1000, 4 << 20
+_BEFORE_ALL = -(1 << 63)
 _SHOWN = "status != 'warm' ORDER BY started DESC"
 
 
@@ -50,6 +54,29 @@ def _run(row: sqlite3.Row) -> Run:
     return Run(
         **{**row, "project": row["project"] and os.fsdecode(row["project"]), "served": bool(row["served"])}
     )
+
+
+def _page_end(db: sqlite3.Connection, run: int, after: int) -> tuple[int, bool]:
+    """The last event of the next page, and whether more may follow."""
+    query = """SELECT max(seq), count(*), total(size) FROM
+        (SELECT seq, length(line) AS size FROM events WHERE run = ? AND seq > ? ORDER BY seq LIMIT ?)"""
+    most = _PAGE
+    while True:
+        end, count, size = db.execute(query, (run, after, most)).fetchone()
+        if size <= _PAGE_BYTES or count == 1:
+            return end if count else after, count == most
+        most = max(int(count * _PAGE_BYTES / size), 1)
+
+
+def _remove_page(db: sqlite3.Connection, run: int) -> bool:
+    """Whether more may follow. If so, a row under the negated number says that, until they have gone."""
+    end, has_more = _page_end(db, run, _BEFORE_ALL)
+    db.execute("DELETE FROM events WHERE run = ? AND seq <= ?", (run, end))
+    mark = (
+        "INSERT OR IGNORE INTO events VALUES (?, 0, '')" if has_more else "DELETE FROM events WHERE run = ?"
+    )
+    db.execute(mark, (-run,))
+    return has_more
 
 
 class Store:
@@ -107,16 +134,14 @@ class Store:
 
     def lines(self, run: Run, containing: str = "") -> Iterator[bytes]:
         """The run's events as stored, a page at a time so that a long record needs little memory."""
-        query = """SELECT seq, CAST(line AS BLOB) FROM events
-            WHERE run = ? AND seq > ? AND instr(CAST(line AS BLOB), ?) ORDER BY seq LIMIT ?"""
-        after = -(1 << 63)
-        while True:
+        query = """SELECT CAST(line AS BLOB) FROM events
+            WHERE run = ? AND seq > ? AND seq <= ? AND instr(CAST(line AS BLOB), ?) ORDER BY seq"""
+        end, has_more = _BEFORE_ALL, True
+        while has_more:
             with self.database.reading() as db:
-                rows = db.execute(query, (run.number, after, containing.encode(), _PAGE)).fetchall()
-            yield from (row[1] for row in rows)
-            if len(rows) < _PAGE:
-                return
-            after = rows[-1][0]
+                after, (end, has_more) = end, _page_end(db, run.number, end)
+                rows = db.execute(query, (run.number, after, end, containing.encode())).fetchall()
+            yield from (row[0] for row in rows)
 
     def events(self, run: Run, kind: str = "", containing: str = "") -> Iterator[dict[str, Any]]:
         """Those whose type starts with `kind`."""
@@ -142,13 +167,31 @@ class Store:
     def remove(self, run: Run) -> None:
         remove_tree(self.artifacts(run.id))
         with self.database.writing() as db:
-            db.execute("DELETE FROM events WHERE run = ?", (run.number,))
             db.execute("DELETE FROM runs WHERE number = ?", (run.number,))
+            has_more = _remove_page(db, run.number)
+        if has_more:
+            self._finish_removals(wait=True)
+
+    def _finish_removals(self, *, wait: bool) -> None:
+        """Also those that a kill has cut short."""
+        with self.database.reading() as db:
+            begun = [row[0] for row in db.execute("SELECT -run FROM events WHERE run < 0")]
+        if not begun:
+            return
+        (turn := self.home / "removing").touch()
+        with contextlib.suppress(BlockingIOError), Lock(turn, wait=wait):
+            while begun:
+                started = time.monotonic()
+                with self.database.writing() as db:
+                    if not _remove_page(db, begun[-1]):
+                        begun.pop()
+                time.sleep(time.monotonic() - started)  # others only poll for the database
 
     def expire(self) -> None:
         """Uploaded runs go by their own dates alone, and take no room from this machine's."""
         for run in self._select("WHERE expires < ?", time.time()):
             self.remove(run)
+        self._finish_removals(wait=False)
 
     def prune(self, keep: Keep, ending: str) -> None:
         """Drop the runs that ended longest ago, past any cap. Live ones and those with pending changes stay.
