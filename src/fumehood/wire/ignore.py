@@ -14,6 +14,7 @@ _CLASSES = {
     "xdigit": "0-9a-fA-F",
 }
 _TOKEN = re.compile(r"\\.|\*+|\[[!^]?\]?(?:\[:\w+:\]|\\.|[^\]\\])*\]|.", re.DOTALL)
+_WILD = re.compile(r"[*?\[\\]")
 _BRACKET_PART = re.compile(r"\[:(\w+):\]|\\?(.)(?:-\\?(.))?", re.DOTALL)
 
 
@@ -28,7 +29,7 @@ def _bracket(token: str) -> str:
 
 def _segment(glob: str) -> str:
     pieces = [""]
-    for token in _TOKEN.findall(glob):
+    for token in map(re.Match.group, _TOKEN.finditer(glob)):
         if token[0] == "*":
             pieces.append("")
         elif token in ("[", "\\"):  # unfinished: git matches nothing
@@ -65,17 +66,34 @@ def _patterns(text: bytes) -> Iterator[tuple[bool, str]]:
         escaped = (len(bare) - len(bare.rstrip("\\"))) % 2
         line = line[: len(bare) + escaped]
         if line.removeprefix("!").strip("/") and not line.startswith("#"):
-            yield not line.startswith("!"), _translate(line.removeprefix("!"))
+            yield not line.startswith("!"), line.removeprefix("!")
 
 
 class Patterns:
+    """Rules are numbered, and the last that matches wins."""
+
     def __init__(self, text: bytes) -> None:
-        patterns = list(_patterns(text))[::-1]  # the last that matches wins
-        either = "|".join(f"({expression})" for _, expression in patterns) or "(?!)"
-        self._expression = re.compile(either, re.DOTALL)
-        self._verdicts = [ignores for ignores, _ in patterns]
+        self._verdicts: list[bool] = []
+        self._plain: dict[str, int] = {}  # a generated file may list thousands, which need no expression
+        self._wild: list[int] = []
+        expressions = []
+        for number, (ignores, pattern) in enumerate(_patterns(text)):
+            self._verdicts.append(ignores)
+            if _WILD.search(pattern):
+                self._wild.append(number)
+                # A group that is entered before its rule has matched costs a step for each earlier group.
+                expressions.append(rf"{_translate(pattern)}\Z()")
+            else:
+                self._plain[f"/{pattern.removeprefix('/')}" if "/" in pattern[:-1] else pattern] = number
+        self._expression = re.compile("|".join(expressions[::-1]) or "(?!)", re.DOTALL)
 
     def verdict(self, path: bytes) -> bool | None:
         """Whether a path below the file's folder is ignored; None if nothing matches. A folder ends in a slash."""
-        match = self._expression.fullmatch(path.decode("latin-1"))
-        return self._verdicts[match.lastindex - 1] if match and match.lastindex else None
+        text, plain = path.decode("latin-1"), self._plain.get
+        bare = text.removesuffix("/")
+        last = max(plain(name := bare.rpartition("/")[2], -1), plain(f"/{bare}", -1))
+        if bare != text:
+            last = max(last, plain(f"{name}/", -1), plain(f"/{text}", -1))
+        if (match := self._expression.match(text)) and match.lastindex:
+            last = max(last, self._wild[-match.lastindex])
+        return self._verdicts[last] if last >= 0 else None
