@@ -50,6 +50,17 @@ def test_each_provider_answers_after_a_rate_limit_and_broken_replies(model, prov
     assert [each["tokens_in"] for each in events(box, "model.call")] == [100, 100]
 
 
+@pytest.mark.parametrize("provider", ["openai", "openrouter"])
+def test_the_owners_openai_account_is_sent_to_no_other_provider(model, monkeypatch, provider):
+    monkeypatch.setenv("OPENAI_ORG_ID", "dummy-own-org")
+    monkeypatch.setenv("OPENAI_PROJECT_ID", "dummy-own-project")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Key: dummy-own-key\nauthorization: Bearer dummy-own-token")
+    model.says({"price": 24})
+    ask(model=model.use(provider))
+    sent = str(model.asked[0].headers)
+    assert sent.count("dummy-own") == 4 if provider == "openai" else "dummy-own" not in sent and KEY in sent
+
+
 def test_openai_itself_is_asked_by_its_responses_protocol(model, monkeypatch):
     name = model.use("openai")
     monkeypatch.setitem(choice.HOSTED, "openai", choice.HOSTED["openai"]._replace(url=f"{model.url}/v1"))
@@ -130,6 +141,8 @@ def test_local_only_forbids_what_is_hosted_or_relayed(model):
     [
         ("0.0.0.0", "http://127.0.0.1:11434"),
         (":8000", "http://127.0.0.1:8000"),
+        ("::", "http://[::1]:11434"),
+        ('"gpu.test:80"', "http://gpu.test:80"),
         ("[::1]", "http://[::1]:11434"),
         ("https://gpu.test/", "https://gpu.test"),
     ],

@@ -60,12 +60,13 @@ def test_only_the_chosen_tools_are_there(tmp_path, net):
             tools = (await wire.ask("tools/list"))["tools"]
             assert [each["name"] for each in tools] == [each.name for each in BROWSER]
             assert "# Hello" in (await wire.call("read_page", url=net.a.url))["content"][0]["text"]
-            for refused in (
+            for unknown in (
                 await wire.call("run_command", command="touch made"),
                 await wire.call("read_file", path=str(outside)),
-                await wire.call("read_page", url=f"file://{outside}"),
             ):
-                assert refused["isError"] and CANARY not in str(refused)
+                assert unknown["code"] == -32602 and "the tools are read_page" in unknown["message"]
+            refused = await wire.call("read_page", url=f"file://{outside}")
+            assert refused["isError"] and CANARY not in str(refused)
             assert (await wire.ask("resources/read", uri=f"file://{outside}"))["code"] == -32601
             assert not await wire.box.files.exists("made")
 

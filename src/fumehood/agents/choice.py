@@ -68,9 +68,10 @@ def _url(text: str, variable: str) -> Url:
 def _ollama_url() -> Url:
     """OLLAMA_HOST is read as Ollama reads it: the scheme, the host and the port can each be left out."""
     variable = "OLLAMA_HOST" if os.environ.get("OLLAMA_HOST") else "OLLAMA_BASE_URL"
-    text = os.environ.get(variable, "").strip().rstrip("/").removesuffix("/v1")
+    text = os.environ.get(variable, "").strip(" \t\n\"'").rstrip("/").removesuffix("/v1")
     if "://" not in text:
         place, slash, path = text.partition("/")
+        place = f"[{place}]" if place.count(":") > 1 and "[" not in place else place
         place = f"127.0.0.1{place}" if place[:1] in ("", ":") else place
         has_port = place.rpartition("]")[2].count(":") == 1
         text = f"http://{place}{'' if has_port else f':{_OLLAMA_PORT}'}{slash}{path}"

@@ -1,5 +1,8 @@
 """pydantic-ai's model for a choice. Each provider's library takes up to a second to import, so only one is."""
 
+import os
+from typing import Any
+
 import httpx2
 import pydantic_ai
 from pydantic_ai.models import Model
@@ -14,6 +17,16 @@ def client_for(choice: Choice) -> httpx2.AsyncClient:
     """No proxy stands between us and this machine, and no redirect takes a prompt elsewhere."""
     url = choice.url
     return httpx2.AsyncClient(timeout=_PATIENCE, trust_env=not url.is_local, verify=url.scheme == "https")
+
+
+def _only_key(key: str) -> dict[str, Any]:
+    """OpenAI's library adds the owner's OpenAI account and headers from the environment, whoever it calls."""
+    from openai import omit
+
+    lines = os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")
+    names = ["OpenAI-Organization", "OpenAI-Project", *(line.partition(":")[0].strip() for line in lines)]
+    unwanted = {name: omit for name in names if name.lower() not in ("", "authorization")}
+    return unwanted | {"Authorization": f"Bearer {key}"}
 
 
 def model_for(choice: Choice, client: httpx2.AsyncClient, context: int) -> Model:
@@ -33,12 +46,12 @@ def model_for(choice: Choice, client: httpx2.AsyncClient, context: int) -> Model
 
         return GoogleModel(name, provider=GoogleProvider(api_key=key, base_url=url, http_client=client))
     if choice.provider == "openrouter":
+        from openai import AsyncOpenAI
         from pydantic_ai.models.openrouter import OpenRouterModel
         from pydantic_ai.providers.openrouter import OpenRouterProvider
 
-        return OpenRouterModel(
-            name, provider=OpenRouterProvider(api_key=key, base_url=url, http_client=client)
-        )
+        relay = AsyncOpenAI(api_key=key, base_url=url, http_client=client, default_headers=_only_key(key))
+        return OpenRouterModel(name, provider=OpenRouterProvider(openai_client=relay))
     from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel, OpenAIResponsesModelSettings
     from pydantic_ai.providers.openai import OpenAIProvider
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import mcp.types as types
 from mcp.server.lowlevel import Server
+from mcp.shared.exceptions import MCPError
 
 from fumehood.errors import UsageError
 from fumehood.mcp.attendance import Attendance, Context, Result, result_of
@@ -55,12 +56,14 @@ class Service:
         return types.ListToolsResult(tools=[listed(each) for each in self._bench.toolbox.tools.values()])
 
     async def _call(self, context: Context, params: types.CallToolRequestParams) -> Result:
+        if not (tool := (tools := self._bench.toolbox.tools).get(params.name)):
+            known = f"there is no tool {params.name[:80]!r}; the tools are {', '.join(tools)}"
+            raise MCPError(types.INVALID_PARAMS, known)
         try:
             call = self._find(context, params)
         except UsageError as error:
             return result_of(failure(error))
-        tool = self._bench.toolbox.tools.get(params.name)
-        may_break = bool(context.request and tool and not tool.read_only)
+        may_break = bool(context.request and not tool.read_only)
         attendance, stop_after = Attendance(context, call, self._bench), None
         call.owed = may_break  # the client may know of a break before we do
         call.join()

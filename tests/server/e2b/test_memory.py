@@ -19,6 +19,8 @@ def test_a_variable_survives_pause_and_fork(e2b):
         sandbox.run_code("x = 41")
         assert (sandbox.pause(), sandbox.pause(), sandbox.get_info().state) == (True, False, "paused")
         assert not sandbox.is_running()
+        with pytest.raises(e2b.SandboxException, match="cannot resize"):
+            sandbox.connect(on_resume={"memory_mb": sandbox.get_info().memory_mb + 128})
         assert e2b.Sandbox.connect(sandbox.sandbox_id).run_code("x + 1").text == "42"
         fork, over_the_quota = sandbox.fork(count=2)
         assert "quota" in str(over_the_quota)

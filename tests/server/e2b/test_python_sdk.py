@@ -293,12 +293,15 @@ def test_what_cannot_be_done_is_refused_in_words(e2b, sandbox):
         (lambda: e2b.Sandbox.create(lifecycle={"on_timeout": "pause"}), "cannot pause"),
         (lambda: e2b.Sandbox.create("other"), "no template 'other'"),
         (lambda: e2b.Sandbox.create(network={"deny_out": ["192.0.2.0/24"]}), "cannot filter by the range"),
+        (lambda: e2b.Sandbox.create(network={"expose_localhost_ports": False}), "cannot hide"),
+        (lambda: e2b.Sandbox.create(lifecycle={"paused_retention": 3600}), "stays paused"),
         (lambda: sandbox.commands.run("id", user="root"), "has one user"),
         (lambda: sandbox.run_code("1", language="r"), "use commands.run"),
     ):
         with pytest.raises(e2b.SandboxException, match=words):
             attempt()
     assert sandbox.commands.run("echo still", user="user").stdout == "still\n"
+    assert sandbox.connect().is_running() and sandbox.get_info().lifecycle["on_timeout"] == "kill"
 
 
 def test_the_async_sdk(e2b):

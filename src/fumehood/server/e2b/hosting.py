@@ -131,6 +131,7 @@ class Adapted:
             "endAt": stamp(self.ends),
             "expiresAt": None,
             "pausedRetentionSeconds": None,
+            "lifecycle": {"onTimeout": "pause" if self.pauses_at_the_end else "kill", "autoResume": False},
             "cpuCount": max(round(limits.cpus or len(os.sched_getaffinity(0))), 1),
             "memoryMB": resources.memory >> 20,
             "diskSizeMB": limits.disk >> 20,

@@ -37,6 +37,12 @@ class Timing(Message):
 
 class Waking(Timing):
     memory: bool | None = None
+    memory_mb: _Positive | None = msgspec.field(default=None, name="memoryMB")
+    cpu_count: _Positive | None = None
+
+    def check_size(self, now: Json) -> None:
+        if self.memory_mb not in (None, now["memoryMB"]) or self.cpu_count not in (None, now["cpuCount"]):
+            raise unsupported("resize a sandbox", "create another")
 
     def check(self) -> None:
         if self.memory is False:
@@ -58,6 +64,7 @@ class New(Timing):
     auto_pause: bool | None = None
     auto_pause_memory: bool | None = None
     auto_resume: dict[str, Any] | None = None
+    paused_retention_seconds: int | None = None
     mcp: Any = None
     iam: Any = None
     volume_mounts: Any = None
@@ -67,6 +74,8 @@ class New(Timing):
             raise unsupported(
                 "pause without memory, or resume on traffic", "leave that out, and call connect"
             )
+        if self.paused_retention_seconds is not None:
+            raise unsupported(*_REFUSED["paused-retention"])
         if self.mcp is not None or self.iam or self.volume_mounts:
             raise unsupported("give a sandbox E2B's MCP gateway, identities or volumes", "leave them out")
         limits = {"memory": self.memory and self.memory << 20, "cpus": self.cpu_count}
@@ -138,6 +147,7 @@ class Lifecycle:
                 waking, was_paused = await body(request, Waking), found.box.is_paused
                 if was_paused:
                     waking.check()
+                    waking.check_size(found.described())
                     await found.box.resume()
                 found.end_in(
                     max(waking.timeout or _USUAL_SECONDS, 0 if was_paused else found.ends - time.time())

@@ -21,6 +21,7 @@ class Rules(Message):
     egress_proxy: Any = None
     dns_servers: Any = None
     https_ports: Any = None
+    expose_localhost_ports: bool | None = None
 
     def network(self) -> Json:
         """As a client's policy says it. Neither key grants anything."""
@@ -42,6 +43,8 @@ class Rules(Message):
             )
         if self.https_ports:
             raise unsupported("speak TLS to a port inside", "serve plain HTTP there")
+        if self.expose_localhost_ports is False:
+            raise unsupported("hide only the ports that listen on loopback", "turn allow_public_traffic off")
 
     def shown(self) -> Json:
         names = ("allowOut", "denyOut", "allowPublicTraffic", "maskRequestHost")
