@@ -1,5 +1,7 @@
 def pytest_configure(config):
-    config.addinivalue_line("markers", "long: boots more guests than CI has time for; run by --long or --tier vm")
+    config.addinivalue_line(
+        "markers", "long: boots more guests than CI has time for; run by --long or --tier vm"
+    )
 
 
 def pytest_collection_modifyitems(config, items):

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fumehood.isolation.vm import files
-from fumehood.isolation.vm.ninep import HEADER, Handle, Share
+from fumehood.isolation.vm.ninep import HEADER, LARGEST_MESSAGE, Handle, Share
 
 OPEN, WALK, READ, WRITE, RENAME, UNLINK, ATTACH, LIST, CLOSE = 12, 110, 116, 118, 74, 76, 104, 40, 120
 _SMALL_SERVER = """
@@ -70,6 +70,12 @@ def test_a_step_is_one_name(tmp_path, name):
     with pytest.raises(OSError) as refusal:
         ask(share, WALK, "<IIH", 0, 2, 1, rest=text(name))
     assert refusal.value.errno == errno.EINVAL
+
+
+def test_a_reply_fits_the_size_that_was_agreed(tmp_path):
+    (tmp_path / "a").write_bytes(bytes(2 * LARGEST_MESSAGE))
+    opened(share := share_of(tmp_path), 1, b"a")
+    assert HEADER.size + len(ask(share, READ, "<IQI", 1, 0, 1 << 31)) == LARGEST_MESSAGE
 
 
 def test_open_files_are_taken_up_after_a_rename_and_a_removal(tmp_path, monkeypatch):

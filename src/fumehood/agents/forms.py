@@ -13,6 +13,7 @@ _SINGLE, _DOUBLE = "'\u2018\u2019\u201a", '"\u201c\u201d\u201e'
 _QUOTED = (
     rf"[{_SINGLE}](?:[^{_SINGLE}]|(?<=\w)[{_SINGLE}](?=\w))*[{_SINGLE}]|[{_DOUBLE}][^{_DOUBLE}]*[{_DOUBLE}]"
 )
+_GAP = r"(?<!\s)\s++"  # tried once, at its start, however long it is
 _WORD = r"(?>\{\{[\w. -]+\}\}|\S)+?"
 ROLES = {
     **{
@@ -54,7 +55,7 @@ _FORMS = (
 _PATTERNS = [
     (
         kind,
-        re.compile(re.sub("[A-Z]+", lambda name: _PIECES[name[0]], form.replace(" ", r"\s+")) + r"\.?", re.I),
+        re.compile(re.sub("[A-Z]+", lambda name: _PIECES[name[0]], form.replace(" ", _GAP)) + r"\.?", re.I),
     )
     for kind, form in _FORMS
 ]
@@ -106,10 +107,14 @@ def _leads_somewhere(method: str, address: str) -> bool:
     return not address or bool(_ADDRESS.match(address))
 
 
+def check_length(step: str) -> None:
+    if len(step) > LONGEST_STEP:
+        raise UsageError(f"a step has over {LONGEST_STEP:,} characters; split it")
+
+
 def parse(text: str, fill: Callable[[str], str] = str) -> Form:
     """`fill` only tells an address in a variable from a word, as in "Delete {{item}}"."""
-    if len(text) > LONGEST_STEP:
-        raise UsageError(f"a step has over {LONGEST_STEP:,} characters; split it")
+    check_length(text)
     for kind, pattern in _PATTERNS:
         if not (match := pattern.fullmatch(text.strip())):
             continue

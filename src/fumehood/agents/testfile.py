@@ -16,6 +16,7 @@ from fumehood.errors import UsageError
 from fumehood.text import one_line
 
 _MOST_STEPS, _MOST_IMPORTS, _DEEPEST = 2000, 1000, 30
+_LONGEST_FRONT_MATTER, _MOST_WRAPS = 8192, 50
 _FRONT = re.compile(r"\A\s*---[ \t]*\n(.*?\n)??(?:---|\.\.\.)[ \t]*(?:\n|\Z)", re.DOTALL)
 _ITEM = re.compile(r"(\s*)(?:[-*+\u2022\u2013]|\d{1,9}[.)])(\s+|(?<!\*)(?=[A-Z]))?(?:\[[ xX]\]\s+)?(\S.*)")
 _IMPORT = re.compile(r"(?i)@import\b:?\s*(.*)")
@@ -64,7 +65,13 @@ def _prose(text: str, name: str) -> list[str]:
                     f"{name}: {opening} is never closed, and would hide the steps after it; close it"
                 )
             lines[token.map[0] : token.map[1]] = [""] * len(lines[token.map[0] : token.map[1]])
-    return [_COMMENT.sub("", line).rstrip() if "-->" in line else line.rstrip() for line in lines]
+    return [_uncommented(line).rstrip() for line in lines]
+
+
+def _uncommented(line: str) -> str:
+    """Past the last closing mark, each opening one would cost a search to the end."""
+    start, mark, rest = line.rpartition("-->")
+    return _COMMENT.sub("", start + mark) + rest
 
 
 def _item(line: str) -> tuple[int, str] | None:
@@ -91,16 +98,21 @@ def _continues(step: str, line: str) -> bool:
 
 def _items(lines: list[str]) -> list[tuple[int, str]]:
     items: list[tuple[int, str]] = []
-    is_open = False
+    is_open, wraps = False, 0
     for line in lines:
         if item := _item(line):
             items.append(item)
-            is_open = True
+            is_open, wraps = True, 0
         elif _IMPORT.fullmatch(line.strip()):
             items.append((0, line.strip()))
             is_open = False
         elif is_open := is_open and _continues(items[-1][1], line):
             items[-1] = items[-1][0], f"{items[-1][1]} {line.strip()}"
+            forms.check_length(items[-1][1])
+            if (wraps := wraps + (not line[0].isspace())) > _MOST_WRAPS:
+                raise UsageError(
+                    f"a step goes on over {_MOST_WRAPS} lines that are not indented; indent them"
+                )
     return items
 
 
@@ -128,9 +140,10 @@ class _Splicer:
     def __init__(self, project: Path) -> None:
         self._project = project
         self._imports = 0
+        self._read: dict[Path, list[str]] = {}
 
-    def steps(self, lines: list[str], chain: list[Path]) -> Iterator[str]:
-        for item in _steps(lines):
+    def steps(self, items: Iterable[str], chain: list[Path]) -> Iterator[str]:
+        for item in items:
             if named := _IMPORT.fullmatch(item):
                 yield from self._imported(named[1].strip(_QUOTES).replace("\\", "/"), chain)
             else:
@@ -148,16 +161,20 @@ class _Splicer:
             raise UsageError(f"{here}: a test has at most {_MOST_IMPORTS:,} imports, {_DEEPEST} deep")
         if path.suffix.lower() not in (".md", ".markdown"):
             raise UsageError(f"{here} imports {one_line(written)}, which is not a Markdown file")
-        yield from self.steps(_split(read_text(path, within=self._project), path)[1], [*chain, path])
+        if path not in self._read:
+            self._read[path] = list(_steps(_split(read_text(path, within=self._project), path)[1]))
+        yield from self.steps(self._read[path], [*chain, path])
 
 
 def _settings(front: str, name: str) -> tuple[str | None, list[str]]:
+    if len(front) > _LONGEST_FRONT_MATTER:
+        raise UsageError(f"{name}: the front matter is over 8 KB; move notes below it")
     try:
         straight = re.sub("[\u2018\u2019\u201c\u201d]", '"', front)
         settings = (
             yaml.load(straight, yaml.BaseLoader) or {}
         )  # which makes nothing but text, lists and tables
-    except yaml.YAMLError, RecursionError:
+    except yaml.YAMLError, RecursionError, ValueError, OverflowError:  # the last two are of a wrong \U escape
         settings = None
     if not isinstance(settings, dict):
         raise UsageError(f"{name}: the front matter is not valid YAML; write lines such as `version: 2`")
@@ -174,7 +191,7 @@ def read_test(path: Path, project: Path) -> TestFile:
     name = one_line(os.path.relpath(path))
     front, lines = _split(read_text(path, within=project if path.is_relative_to(project) else None), path)
     steps = []
-    for step in _Splicer(project).steps(lines, [Path(os.path.realpath(path))]):
+    for step in _Splicer(project).steps(_steps(lines), [Path(os.path.realpath(path))]):
         steps.append(step)
         if len(steps) > _MOST_STEPS:
             raise UsageError(f"{name} has over {_MOST_STEPS:,} steps; split it")

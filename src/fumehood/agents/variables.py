@@ -14,6 +14,7 @@ from fumehood.record.masker import MASK, SHORTEST, Masker
 from fumehood.text import one_line, some
 
 PLACEHOLDER = re.compile(r"\{\{\s*([\w.-]+)\s*\}\}")
+_MOST_SECRETS, _LONGEST_SECRET = 200, 16 << 10  # all text is searched for each, in some twenty spellings
 _FOLDERS = (".browserbash", ".fumehood")
 _STRAIGHT = str.maketrans("\u201c\u201d\u201e\xa0", '""" ')
 
@@ -82,6 +83,11 @@ def gather(
         add(_table(read_text(Path(file)), one_line(os.fspath(file)), owners=True))
     if given is not None:
         add(_table(given, "--variables", owners=True))
+    secrets = [each.value for each in found.values() if each.secret and each.value]
+    if len(secrets) > _MOST_SECRETS or any(len(each) > _LONGEST_SECRET for each in secrets):
+        raise UsageError(
+            f"the variables can hold {_MOST_SECRETS} secrets, of 16 KiB each; give fewer or shorter"
+        )
     return found
 
 

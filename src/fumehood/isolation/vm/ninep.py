@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 LARGEST_MESSAGE = 256 << 10
 HEADER = struct.Struct("<IBH")
+_MOST_DATA = LARGEST_MESSAGE - HEADER.size - 4  # a reply has its header and a count too
 _MOST_HANDLES = 1 << 20
 _MOST_STEPS = 16
 _ERROR = 7
@@ -232,7 +233,7 @@ class Share:
     def _read(self, request: _Request) -> bytes:
         handle = self._handle(request)
         offset, size = request.take("<QI")
-        data = os.pread(handle.fd, min(size, LARGEST_MESSAGE), offset)
+        data = os.pread(handle.fd, min(size, _MOST_DATA), offset)
         return struct.pack("<I", len(data)) + data
 
     def _write(self, request: _Request) -> bytes:
@@ -253,7 +254,7 @@ class Share:
             except FileNotFoundError:
                 continue
             entry = self._qid(path, info) + struct.pack("<QB", at + 1, info.st_mode >> 12) + _text(name)
-            if len(listed) + len(entry) > min(room, LARGEST_MESSAGE):
+            if len(listed) + len(entry) > min(room, _MOST_DATA):
                 break
             listed += entry
         return struct.pack("<I", len(listed)) + listed
