@@ -25,8 +25,10 @@ from fumehood.workspace.kept import JOURNAL, UNDO
 from fumehood.workspace.trees import chunks_of, opened
 
 _MOST_FLUSHED = 200  # one at a time; for more, flushing the whole disk is quicker
+# The owner's own fumehood comes before any other that is installed, which could have another store format.
 _START = (
-    "import sys; sys.path += sys.argv[2:]; import fumehood.workspace.transaction as t; t.main(sys.argv[1])"
+    "import site, sys; sys.path += sys.argv[2:]; site.main(); "
+    "import fumehood.workspace.transaction as t; t.main(sys.argv[1])"
 )
 
 
@@ -245,7 +247,7 @@ def run(store: Store, journal: Journal, lock: Lock) -> None:
     journal.save(store.home / JOURNAL)
     # The project is not on this path, so nothing that is being applied can be imported.
     places = [str(Path(__file__).parents[2]), str(Path(msgspec.__file__).parents[1])]
-    command = [sys.executable, "-I", "-c", _START, str(store.home), *places]
+    command = [sys.executable, "-I", "-S", "-c", _START, str(store.home), *places]
     try:
         said = subprocess.run(
             command,
