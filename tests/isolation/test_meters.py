@@ -72,3 +72,17 @@ def test_only_a_dead_owners_cgroups_are_swept_whatever_its_pid_namespace():
         assert all(map(os.path.exists, made))
     sweep_from_another_namespace()
     assert not any(map(os.path.exists, made))
+
+
+def test_on_a_nearly_full_disk_the_writer_is_ended_and_its_neighbour_is_not(monkeypatch):
+    with Sandbox() as neighbour, Sandbox() as writer:
+        monkeypatch.setattr(watchdog, "_QUICK_WALK_SECONDS", 60)
+        ok(neighbour, "head -c 3M /dev/zero > own")
+        dog = neighbour._core._session.watchdog
+        neighbour._core._submit(dog._review_disk(None, 60)).result()  # its own file is known
+        monkeypatch.setattr(watchdog, "_FREE_BYTES", 1 << 60)
+        waiting = neighbour.spawn("while sleep 0.01; do :; done")
+        result = writer.exec("for n in $(seq 200); do head -c 1M /dev/zero > $n; sleep 0.1; done")
+        assert "nearly full" in result.message
+        neighbour._core._submit(dog._check_disk()).result()
+        assert waiting.exit_code is None
