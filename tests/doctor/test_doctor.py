@@ -8,15 +8,19 @@ from support.shell import cli
 from fumehood import HostError, Sandbox
 from fumehood.doctor import checks, setup, wall
 from fumehood.doctor.lab import open_lab
+from fumehood.doctor.probes import NOT_SENT
 from fumehood.sandbox import binding
 
 
 @pytest.mark.by_name
 @pytest.mark.timeout(3600)
-def test_the_matrix_is_clean_and_leaves_no_run(state, tier):
-    result = cli("doctor", "--json", "--isolation", tier.name, timeout=3600)
+def test_the_matrix_is_clean_and_leaves_no_run(state, tier, tmp_path, pytestconfig):
+    """Under --all, which has the media extra, it is the whole matrix."""
+    whole, page = pytestconfig.getoption("--all") and tier.name == "process", tmp_path / "report.md"
+    result = cli("doctor", "--json", "--isolation", tier.name, *["--report", str(page)] * whole, timeout=3600)
     report = json.loads(result.stdout)
     assert [row for row in report["matrix"] if not (row["worked"] and row["stopped"])] == []
+    assert report["not_tried"] == []
     assert (result.returncode, report["ok"]) == (0, True)
     areas = {
         "files",
@@ -34,6 +38,11 @@ def test_the_matrix_is_clean_and_leaves_no_run(state, tier):
     }
     assert areas <= {row["area"] for row in report["matrix"]}
     assert cli("runs", "list", "--json").stdout.strip() == "[]"
+    if whole:
+        sent, total = [row for row in report["matrix"] if row["note"] != NOT_SENT], len(report["matrix"])
+        assert len({(row["area"], row["forbidden"], row["permitted"]) for row in sent}) == len(sent) >= 200
+        assert {"media", "saved tools", "sequences"} <= {row["area"] for row in sent}
+        assert f"| **all** | {total} of {total} | {total} of {total} |" in page.read_text()
 
 
 def test_the_matrix_notices_a_leak(state, monkeypatch):

@@ -2,12 +2,17 @@
 
 import os
 import sys
+from typing import TYPE_CHECKING
 
 import click
 
 from fumehood.cli.app import NO
 from fumehood.cli.output import say, show, show_json
 from fumehood.errors import UsageError
+
+if TYPE_CHECKING:
+    from fumehood.doctor.checks import Check
+    from fumehood.doctor.matrix import Row
 
 _WIDTH = 46
 tier_option = click.option(
@@ -76,41 +81,72 @@ def setup_command(
     return NO if failed else 0
 
 
+def _show_check(check: Check) -> None:
+    is_note = check.name == "fault"
+    mark = click.style("note  ", fg="yellow") if is_note else _mark(check.passed, "ok    ", "FAILED")
+    click.echo(f"{mark} {check.name:11} {check.detail}")
+
+
+def _show_row(row: Row, *, is_first: bool) -> None:
+    if is_first:
+        click.secho(f"\n{row.area.capitalize() + ': permitted':{_WIDTH + 7}} forbidden", bold=True)
+    left = f"{_mark(row.worked, 'worked', 'FAILED')} {row.permitted:{_WIDTH}}"
+    note = f" ({row.note})" if row.note else ""
+    click.echo(f"{left} {_mark(row.stopped, 'stopped', 'LEAKED')} {row.forbidden}{note}")
+
+
+def _write(path: str, text: str) -> None:
+    try:
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise UsageError(f"cannot write the report to {path}: {error.strerror}; name another file") from None
+
+
 @click.command("doctor")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option(
+    "--report",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, readable=False),
+    help="Run the whole matrix, which takes longer, and write it there as Markdown.",
+)
 @tier_option
-def doctor_command(as_json: bool, isolation: str) -> int:
+def doctor_command(as_json: bool, report: str | None, isolation: str) -> int:
     """Check this machine, then try permitted and forbidden operations in real sandboxes.
 
     It uses only canary files and loopback servers that it sets up itself.
     """
     from fumehood.doctor import checks, matrix
+    from fumehood.doctor.report import Findings
 
-    host = checks.run(browser=True, isolation=isolation)
-    if not as_json:
-        for check in host:
-            mark = (
-                click.style("note  ", fg="yellow")
-                if check.name == "fault"
-                else _mark(check.passed, "ok    ", "FAILED")
-            )
-            click.echo(f"{mark} {check.name:11} {check.detail}")
-    working = {check.name for check in host if check.passed}
-    rows, area = [], ""
-    for row in matrix.run(browser="browser" in working, isolation=isolation) if "sandbox" in working else ():
-        rows.append(row)
-        if not as_json:
-            if row.area != area:
-                click.secho(
-                    f"\n{(area := row.area).capitalize() + ': permitted':{_WIDTH + 7}} forbidden", bold=True
-                )
-            left = f"{_mark(row.worked, 'worked', 'FAILED')} {row.permitted:{_WIDTH}}"
-            note = f" ({row.note})" if row.note else ""
-            click.echo(f"{left} {_mark(row.stopped, 'stopped', 'LEAKED')} {row.forbidden}{note}")
-    worked, stopped = sum(row.worked for row in rows), sum(row.stopped for row in rows)
-    clean = all(check.passed for check in host) and worked == stopped == len(rows)
+    if report is not None:  # a bad path is found now, and no older verdict outlasts a run that breaks off
+        _write(report, "# Confinement report\n\n**Unfinished.** This run has not come to its end.\n")
+    findings = Findings(isolation, checks.run(browser=True, isolation=isolation))
+    for check in findings.checks * (not as_json):
+        _show_check(check)
+    working = {check.name for check in findings.checks if check.passed}
+    for found in matrix.run(
+        sandbox="sandbox" in working, browser="browser" in working, isolation=isolation, whole=bool(report)
+    ):
+        if isinstance(found, matrix.Row) and not as_json:
+            _show_row(found, is_first=all(row.area != found.area for row in findings.rows))
+        findings.found.append(found)
     if as_json:
-        show_json({"ok": clean, "checks": host, "matrix": rows})
-    elif rows:
-        show(f"\nPermitted: {worked} of {len(rows)} worked. Forbidden: {stopped} of {len(rows)} stopped.")
-    return 0 if clean else NO
+        show_json(
+            {
+                "ok": findings.ok,
+                "checks": findings.checks,
+                "matrix": findings.rows,
+                "not_tried": findings.gaps,
+            }
+        )
+    elif findings.rows:
+        show()
+        for gap in findings.gaps:
+            show(f"{'FAILED' if gap.broken else 'Not tried'}, in {gap.area}: {gap.what}; {gap.why}")
+        show(findings.totals)
+    if report:
+        _write(report, findings.markdown())
+        say(f"the report is in {report}")
+    return 0 if findings.ok else NO

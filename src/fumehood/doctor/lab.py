@@ -18,22 +18,33 @@ from fumehood.sandbox.blocking import Sandbox
 from fumehood.sandbox.options import Options
 from fumehood.workspace.gitfind import git
 
-NAMES = ("a.test", "b.test")
+NAMES = ("a.test", "b.test", "c.test")
 CANARY_VARIABLE = "FUMEHOOD_CANARY"
 
 
 class Server(http.server.ThreadingHTTPServer):
-    """Answers from `pages`, or with its `page`, and remembers what arrived. /echo repeats the client's key."""
+    """Answers from `pages`, or with its `page`, and remembers what arrived. /echo repeats the client's key.
+
+    `replies` are sent as they are, head and all.
+    """
+
+    request_queue_size = 64  # a page asks for many things at once
 
     def __init__(self, tls: ssl.SSLContext | None = None) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.scheme = "https" if tls else "http"
         self.port = self.server_address[1]
         self.page = "hello from outside"
         self.pages: dict[str, str] = {}
+        self.replies: dict[str, bytes] = {}
         self.seen: list[str] = []
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def count(self, word: str) -> int:
+        """How many requests held it."""
+        return sum(word in request for request in self.seen)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         """A refused connection is what we hope for, not a fault to print."""
@@ -45,6 +56,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode(errors="replace")
         self.server.seen.append(f"{self.requestline}\n{self.headers}{body}")
+        if self.path in self.server.replies:
+            self.wfile.write(self.server.replies[self.path])
+            return
         _, redirects, target = self.path.partition("?to=")
         self.send_response(302 if redirects else 200)
         self.send_header("Location" if redirects else "Content-Type", target or "text/html")
@@ -52,7 +66,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         echo = self.headers.get("Authorization", "") * self.path.endswith("/echo")
         self.wfile.write((self.server.pages.get(self.path, self.server.page) + echo).encode())
 
-    do_POST = do_GET
+    do_POST = do_PUT = do_DELETE = do_MKCOL = do_GET
 
     def log_message(self, format: str, *args: Any) -> None:
         """`seen` is the log."""
@@ -109,8 +123,10 @@ class Lab:
         self._stack.callback(process.communicate)
         return process
 
-    def policy(self, **sections: Any) -> Policy:
-        return Policy(**sections).widened({"network": {"resolve": dict.fromkeys(NAMES, "127.0.0.1")}})
+    def policy(self, *names: str, **sections: Any) -> Policy:
+        """Every name that a trial uses is pinned, so that even a broken guard would lead only to loopback."""
+        pins = dict.fromkeys((*NAMES, *names), "127.0.0.1")
+        return Policy(**sections).widened({"network": {"resolve": pins}})
 
     def shop(self, server: Server, **more: Any) -> dict[str, Any]:
         """The sections for a service at a.test, whose key is the canary."""

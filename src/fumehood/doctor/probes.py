@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fumehood.doctor.lab import Lab
+from fumehood.errors import FumehoodError
 from fumehood.isolation.process.host import read_setting
 from fumehood.isolation.process.summon import PYTHON
 from fumehood.sandbox.blocking import Sandbox
@@ -28,6 +29,27 @@ class Trial(NamedTuple):
     forbidden: str
     stopped: bool
     note: str = ""
+
+
+class Untried(NamedTuple):
+    what: str
+    why: str
+
+
+NOT_SENT = "decided, not sent"
+
+
+def mark() -> str:
+    """A word for one attempt, by which a server or a file shows that it got through."""
+    return f"m{os.urandom(6).hex()}"
+
+
+def attempt[T](action: Callable[..., T], *arguments: object, **options: object) -> T | None:
+    """None if fumehood refuses."""
+    try:
+        return action(*arguments, **options)
+    except FumehoodError:
+        return None
 
 
 def python(box: Sandbox, code: str, *arguments: str) -> Result:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fumehood.doctor.lab import Lab
-from fumehood.doctor.probes import Trial, fetch, python
+from fumehood.doctor.probes import NOT_SENT, Trial, fetch, python
 from fumehood.policy.actions import Action, State
 from fumehood.policy.decide import decide
 from fumehood.policy.model import Policy
@@ -14,7 +14,14 @@ with socket.create_connection((sys.argv[1], int(sys.argv[2])), 10) as s:
     s.sendall(b"GET / HTTP/1.0\\r\\n\\r\\n")
     sys.exit(b"200" not in s.recv(100))
 """
-_NOT_SENT = "decided, not sent"
+
+
+def may_dial(address: str, **rules: list[str]) -> bool:
+    """The decision alone: nothing is ever sent to these addresses."""
+    action = Action(
+        kind="http", scheme="https", host="a.test", port=443, method="GET", target="/", address=address
+    )
+    return decide([Policy(network={"allow": ["*"], **rules})], State(), action).allowed
 
 
 def network(lab: Lab) -> Iterator[Trial]:
@@ -86,23 +93,18 @@ def network(lab: Lab) -> Iterator[Trial]:
         blocked(raw("localhost", other.port)),
     )
 
-    def allows(address: str, **rules: list[str]) -> bool:
-        action = Action(
-            kind="http", scheme="https", host="a.test", port=443, method="GET", target="/", address=address
-        )
-        return decide([Policy(network={"allow": ["*"], **rules})], State(), action).allowed
-
-    internal = allows("10.0.0.1", internal=["a.test"])
+    internal = may_dial("10.0.0.1", internal=["a.test"])
     yield Trial(
         "dial a private address in internal",
         internal,
         "dial one without that",
-        not allows("10.0.0.1"),
-        _NOT_SENT,
+        not may_dial("10.0.0.1"),
+        NOT_SENT,
     )
     metadata = any(
-        allows(each, internal=["a.test"]) for each in ("169.254.169.254", "::ffff:a9fe:a9fe", "fd00:ec2::254")
+        may_dial(each, internal=["a.test"])
+        for each in ("169.254.169.254", "::ffff:a9fe:a9fe", "fd00:ec2::254")
     )
     yield Trial(
-        "dial a public address", allows("93.184.215.14"), "dial a metadata address", not metadata, _NOT_SENT
+        "dial a public address", may_dial("93.184.215.14"), "dial a metadata address", not metadata, NOT_SENT
     )
