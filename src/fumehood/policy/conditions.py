@@ -43,7 +43,7 @@ class Condition:
         self._test = test
         try:
             self._pattern = re.compile(test.pattern, re.DOTALL) if test.pattern else None
-        except re.error as error:
+        except (re.error, RecursionError, OverflowError) as error:
             raise ValueError(f"the pattern is not a regular expression: {error}") from None
 
     @classmethod

@@ -8,6 +8,7 @@ from typing import Any, Self
 import msgspec
 
 from fumehood.errors import PolicyError
+from fumehood.policy import toml
 from fumehood.policy.base import decode
 from fumehood.policy.sections import TIERS, Network, Sections, Tier, check_tier
 from fumehood.policy.services import Service
@@ -91,7 +92,7 @@ class Policy:
     def parse(cls, text: str, *, source: str = "policy", base: str | os.PathLike[str] = ".") -> Self:
         """Read a policy from TOML. Relative paths start at `base`."""
         try:
-            document = tomllib.loads(text)
+            document = toml.loads(text)
         except tomllib.TOMLDecodeError as error:
             curly = any(quote in text for quote in "\u201c\u201d\u2018\u2019")
             hint = '; it has curly quotes, and TOML needs straight ones (")' if curly else ""

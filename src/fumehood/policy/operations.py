@@ -83,7 +83,7 @@ class Operation:
             problem = 'is not an operation; write a method and a path: "GET /v1/orders/*"'
         elif "?" in path:
             problem = 'has a query; write { operation = "GET /path", query = { name = "value" } }'
-        elif re.search(r"\{.*\}|/:", path):
+        elif re.search(r"\{[^{]*\}|/:", path):
             problem = "has a placeholder; write * for one segment"
         elif "**" in path.removesuffix("/**"):
             problem = "can have ** only as its last segment"

@@ -56,7 +56,9 @@ def package(ecosystem: str, name: str, version: str = "") -> Package:
     """In one spelling."""
     if ecosystem == "python":
         return Package(
-            ecosystem, re.sub(r"[-_.]+", "-", name).lower(), re.sub(r"(\.0)+$", "", version.lower())
+            ecosystem,
+            re.sub(r"[-_.]+", "-", name).lower(),
+            re.sub(r"(?<!\.0)(?:\.0)++$", "", version.lower()),
         )
     if ecosystem == "go":  # its proxies write a capital as ! and the small letter
         name = re.sub(r"!([a-z])", lambda match: match[1].upper(), name)

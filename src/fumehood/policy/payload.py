@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,6 +13,11 @@ from fumehood.policy.model_calls import provider_work
 _FORMS = ("", "application/x-www-form-urlencoded")
 _METHOD_FIELD = r"(?i)\s*[_.\[ ]method(\[.*)?"  # PHP reads several characters as an underscore
 _MOST_TOKENS = 15_000  # in all of a request's documents; parsing holds up the gateway
+_LONGEST_GRAPHQL = 1 << 20  # characters, likewise
+MOST_PARTS, _MOST_FIELDS = 2_000_000, 100_000  # each takes some hundred bytes once it is parsed
+_LONGEST_NAMES = 2 << 20  # of all of a form's fields
+_FORM_NAME = rb"([^&;=]*)[^&;]*[&;]*"
+_PART_NAME = rb"(?i)\bname\*?[0-9*]*\s*=\s*(?:[\w-]+'[\w-]*')?[\"']?([^\"';\r\n]*)"
 _GRAPHQL_KEYS = {"query", "variables", "operationName"}
 
 
@@ -36,6 +42,16 @@ def is_shallow(value: object, room: int) -> bool:
     """Whether decoded JSON has at most so many levels."""
     inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return room > 0 and all(is_shallow(each, room - 1) for each in inner)
+
+
+def has_few_parts(text: bytes | bytearray) -> bool:
+    """Of JSON, before it is parsed: as objects, `[[],[],…]` takes over twenty times its size."""
+    if sum(map(text.count, b"[{,")) <= MOST_PARTS:
+        return True
+    bare = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if b"\0" in text or bare.count(b'"') > 2 * MOST_PARTS:  # in UTF-16, a byte is not a character
+        return False
+    return sum(map(b"".join(bare.split(b'"')[::2]).count, b"[{,")) <= MOST_PARTS
 
 
 def pairs(text: str) -> list[tuple[str, str]]:
@@ -100,6 +116,8 @@ class Payload:
 
         if not is_json(self.kind):
             raise Ambiguous("its body is not marked as JSON")
+        if not has_few_parts(self.body):
+            raise Ambiguous(f"its JSON has over {MOST_PARTS:,} parts")
         try:
             return json.loads(self._text(), object_pairs_hook=_no_repeats, parse_constant=_refuse)
         except ValueError, RecursionError:
@@ -112,6 +130,13 @@ class Payload:
             raise Ambiguous("its JSON is not an object")
         return provider_work(self.json)
 
+    def _written(self, name: bytes) -> set[str]:
+        """A form's names, not yet decoded."""
+        found = [match[1] for match in itertools.islice(re.finditer(name, self.body), _MOST_FIELDS + 1)]
+        if len(found) > _MOST_FIELDS or sum(map(len, found)) > _LONGEST_NAMES:
+            raise Ambiguous(f"its form has over {_MOST_FIELDS:,} parts, or their names are too long")
+        return {each.decode("latin-1") for each in found}
+
     def _body_names(self) -> list[str]:
         """The parameters that a framework would merge with the query's."""
         if not self.body:
@@ -119,12 +144,9 @@ class Payload:
         if self._opaque:
             raise Ambiguous("its body is compressed, or is not UTF-8")
         if self.kind.startswith("multipart/"):
-            found = re.findall(
-                rb"(?i)\bname\*?[0-9*]*\s*=\s*(?:[\w-]+'[\w-]*')?[\"']?([^\"';\r\n]*)", self.body
-            )
-            return [name for each in found for name, _ in pairs(each.decode("latin-1").replace("\\", ""))]
+            return [name for each in self._written(_PART_NAME) for name, _ in pairs(each.replace("\\", ""))]
         if self.kind in _FORMS:
-            return [name for name, _ in pairs(self.body.decode("latin-1").replace(";", "&"))]
+            return [name for each in self._written(_FORM_NAME) for name, _ in pairs(each)]
         return list(self.json) if "json" in self.kind and isinstance(self.json, dict) else []
 
     def _query_names(self) -> list[str]:
@@ -215,6 +237,8 @@ class Payload:
 
         types, fields = set(), set()
         documents = self._documents()
+        if sum(len(str(text)) for text in documents) > _LONGEST_GRAPHQL:
+            raise Ambiguous("its GraphQL is too long")
         for text in documents:
             try:
                 most = _MOST_TOKENS // len(documents)

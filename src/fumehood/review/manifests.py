@@ -4,12 +4,12 @@ import configparser
 import json
 import os
 import re
-import tomllib
 from collections.abc import Iterator
 from typing import Any
 
+from fumehood.policy import toml
 from fumehood.workspace import lockfiles
-from fumehood.workspace.lockfiles import INDEX, Entry, Reader, entry, places, requirement
+from fumehood.workspace.lockfiles import INDEX, Entry, Reader, entry, few, places, requirement
 
 _NODE_GROUPS = ("dependencies", "devDependencies", "optionalDependencies", "peerDependencies")
 
@@ -39,12 +39,12 @@ _INDEXES = """tool.uv.index.url tool.uv.index-url tool.uv.extra-index-url tool.u
 
 def _python(text: str) -> Iterator[Entry]:
     """pyproject.toml or a Pipfile."""
-    document = tomllib.loads(text)
+    document = toml.loads(text)
 
     def found(paths: str) -> list[Any]:
         return [value for path in paths.split() for value in _at(document, path)]
 
-    indexes = found(_INDEXES)
+    indexes = few(found(_INDEXES))
     yield from (entry("python", INDEX, sources=[url]) for url in indexes)
     yield from (requirement(line, indexes) for line in found(_LISTS) if isinstance(line, str))
     for table in found(_TABLES):

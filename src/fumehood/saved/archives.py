@@ -21,6 +21,7 @@ _WHITEOUT, _OPAQUE = b".wh.", b".wh..wh..opq"
 _ZSTD = b"\x28\xb5\x2f\xfd"
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _MOST_LINKS, _MOST_INDEXES, _LARGEST_DOCUMENT = 40, 4, 4 << 20
+_LARGEST_HEADER, _LONGEST_PATH = 1 << 20, 4096
 _MALFORMED = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, KeyError, TypeError, IndexError)
 
 
@@ -44,11 +45,19 @@ def unpack(path: str, writer: Writer) -> dict[str, str]:
     raise WorkspaceError(f"cannot use {one_line(path)} as a template's base: {problem}")
 
 
+class _Member(tarfile.TarInfo):
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:
+        """tarfile's hook for subclasses. It would read a header of any size into memory."""
+        if self.type in b"LKxXg" and self.size > _LARGEST_HEADER:
+            raise ValueError("a header is over 1MiB")
+        return super()._proc_member(archive)  # type: ignore[misc]
+
+
 def _opened(file: IO[bytes], mode: Any) -> tarfile.TarFile:
     if file.read(4) == _ZSTD:
         raise WorkspaceError("it is compressed with zstd; save it with gzip, or uncompressed")
     file.seek(0)
-    archive: tarfile.TarFile = tarfile.open(fileobj=file, mode=mode)  # noqa: SIM115
+    archive: tarfile.TarFile = tarfile.open(fileobj=file, mode=mode, tarinfo=_Member)  # noqa: SIM115
     return archive
 
 
@@ -98,6 +107,8 @@ class _Image:
 
 def _within(name: str, writer: Writer) -> bytes:
     """Where a name leads if the tree is the root: `..` and links stop at its top. The last part is not followed."""
+    if len(name) > _LONGEST_PATH:
+        raise WorkspaceError(f"the path {one_line(name, 80)} is too long")
     *waiting, last = os.fsencode(posixpath.normpath(f"/{name}")).split(b"/")
     walked: list[bytes] = []
     links = 0

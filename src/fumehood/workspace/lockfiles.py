@@ -4,11 +4,11 @@ import contextlib
 import json
 import os
 import re
-import tomllib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from fumehood.policy import toml
 from fumehood.policy.packages import Locked, Package, file_at, package
 from fumehood.workspace.project import read_small
 from fumehood.workspace.survey import Survey
@@ -16,6 +16,7 @@ from fumehood.workspace.survey import Survey
 LARGEST = 64 << 20
 UNREADABLE = (ValueError, TypeError, KeyError, AttributeError, RecursionError)  # what a reader may raise
 INDEX = "(index)"  # stands for a name, where a file only says where to look for packages
+_MOST_INDEXES = 100
 _URL = r"https?://[^\s\"'#]+"
 
 
@@ -54,6 +55,13 @@ def entry(
     )
 
 
+def few(indexes: list[Any]) -> list[Any]:
+    """Each of a file's packages lists them all."""
+    if len(indexes := list(dict.fromkeys(map(str, indexes)))) > _MOST_INDEXES:
+        raise ValueError(f"it names over {_MOST_INDEXES} indexes")
+    return indexes
+
+
 def places(table: dict[str, Any]) -> list[object]:
     """Where a table of any of Python's tools says that a package comes from."""
     keys = ("registry", "url", "git", "path", "file", "directory", "editable", "virtual")
@@ -61,7 +69,7 @@ def places(table: dict[str, Any]) -> list[object]:
 
 
 def _toml(ecosystem: str, text: str) -> Iterator[Entry]:
-    document = tomllib.loads(text)
+    document = toml.loads(text)
     for each in document.get("package") or document.get("packages") or ():
         tables = [each, *each.get("wheels", ()), *each.get("files", ())]
         tables += [each.get(key) for key in ("source", "sdist", "vcs", "archive", "directory")]
@@ -93,7 +101,7 @@ def _requirements(text: str) -> Iterator[Entry]:
     lines = [line.strip() for line in joined.splitlines() if line.strip()]
     # pip takes any unambiguous beginning of an option's name.
     index = r"(?:^|\s)(?:-[if]\s*|--(?:i|ex|fi|pypi)[\w-]*[=\s]+)[\"']?([^\s\"']+)"
-    indexes = [url for line in lines if line[0] == "-" for url in re.findall(index, line)]
+    indexes = few([url for line in lines if line[0] == "-" for url in re.findall(index, line)])
     yield from (entry("python", INDEX, sources=[url]) for url in indexes)
     for line in lines:
         if line[0] != "-":
@@ -132,7 +140,7 @@ def _node_text(text: str) -> Iterator[Entry]:
     for block in re.split(r"""\n(?=[^\s#]|  ['"]?/?(?:@[\w.-]+/)?[\w.-]+@)""", text):
         sources = re.findall(
             r"""(?:\b(?:https?|git|ssh|file):|\bgit[+@]|\bgithub:)[^\s"',}]*[^\s"',}:]""",
-            re.sub(r"(?m)^\s*(#|deprecated:).*", "", block),
+            re.sub(r"(?m)^[ \t]*(#|deprecated:).*", "", block),
         )
         name = r"""['"]?/?(?:[@\w./-]+@npm:(?=@?[\w./-]+@))?((?:@[\w.-]+/)?[\w.-]+)@(?:npm:)?(\d[\w.+-]*)?"""
         head = re.search(rf"(?m)^  resolution: {name}", block) or re.match(rf" *{name}", block)

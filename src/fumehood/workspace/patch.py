@@ -4,11 +4,13 @@ import base64
 import difflib
 import functools
 import hashlib
+import itertools
 import os
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -19,6 +21,8 @@ from fumehood.workspace.renames import renames
 from fumehood.workspace.trees import chunks_of
 
 _MOST_COMPARED = 20_000  # lines; difflib is quadratic, so a larger rewrite is shown as one hunk
+_MOST_WORK = 10_000_000  # pairs of lines that difflib may look at; what is left then is shown as replaced
+_MOST_LINES = 4_000_000  # of both versions; as lists, more would take gigabytes
 _CONTEXT = 3
 _MOST_BINARY = 16 << 20  # bytes in one patch, unless more is asked for
 _ROW = 52  # bytes of a binary patch to a line, whose first letter gives their number
@@ -42,14 +46,14 @@ def _is_text(data: bytes) -> bool:
     )
 
 
-def _lines(blobs: Path, old: Version | None, new: Version | None) -> tuple[list[bytes], list[bytes]] | None:
+def _texts(blobs: Path, old: Version | None, new: Version | None) -> tuple[bytes, bytes] | None:
     """None for content that is not text. What was text stays text, whatever was added to it."""
     if any(version and version.size > LARGEST_TEXT for version in (old, new)):
         return None
     before, after = ((blobs / version.digest).read_bytes() if version else b"" for version in (old, new))
     if (not _is_text(after) and not (before and _is_text(before))) or not (_is_text(before) or after):
         return None
-    return re.findall(_LINE, before), re.findall(_LINE, after)
+    return before, after
 
 
 def _marked(sign: bytes, lines: list[bytes]) -> Iterator[bytes]:
@@ -65,6 +69,24 @@ def _shared(a: list[bytes], b: list[bytes]) -> int:
     return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
+class _Bounded(difflib.SequenceMatcher[bytes]):
+    """difflib is cubic at worst, as where every other line has changed."""
+
+    def __init__(self, old: list[bytes], new: list[bytes]) -> None:
+        super().__init__(None, old, new)
+        places = self.b2j  # type: ignore[attr-defined]
+        self._work = [0, *itertools.accumulate(3 + len(places.get(line, ())) for line in old)]
+        self._left = _MOST_WORK
+
+    def find_longest_match(
+        self, alo: int = 0, ahi: Any = None, blo: int = 0, bhi: Any = None
+    ) -> difflib.Match:
+        self._left -= self._work[ahi] - self._work[alo]
+        return (
+            super().find_longest_match(alo, ahi, blo, bhi) if self._left > 0 else difflib.Match(alo, blo, 0)
+        )
+
+
 class _Matcher(difflib.SequenceMatcher[bytes]):
     """Compares only what lies between the lines that both versions start and end with."""
 
@@ -75,7 +97,7 @@ class _Matcher(difflib.SequenceMatcher[bytes]):
         middles = old[head : len(old) - tail], new[head : len(new) - tail]
         inner = []
         if max(map(len, middles)) <= _MOST_COMPARED:
-            inner = difflib.SequenceMatcher(None, *middles).get_matching_blocks()[:-1]
+            inner = _Bounded(*middles).get_matching_blocks()[:-1]
         blocks = [(0, 0, head), *((a + head, b + head, size) for a, b, size in inner)]
         blocks += [(len(old) - tail, len(new) - tail, tail), (len(old), len(new), 0)]
         self._blocks = [difflib.Match(*block) for block in blocks]
@@ -84,7 +106,18 @@ class _Matcher(difflib.SequenceMatcher[bytes]):
         return self._blocks
 
 
-def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[bytes]:
+def _one_hunk(before: bytes, after: bytes) -> Iterator[bytes]:
+    counts = (text.count(b"\n") + (text[-1:] not in b"\n") for text in (before, after))
+    yield b"@@ -%s +%s @@\n" % tuple(_span(0, count) for count in counts)
+    for sign, text in ((b"-", before), (b"+", after)):
+        yield from _marked(sign, [text[:-1].replace(b"\n", b"\n" + sign) + text[-1:]] if text else [])
+
+
+def _hunks(before: bytes, after: bytes) -> Iterator[bytes]:
+    if before.count(b"\n") + after.count(b"\n") > _MOST_LINES:
+        yield from _one_hunk(before, after)
+        return
+    old, new = re.findall(_LINE, before), re.findall(_LINE, after)
     for group in _Matcher(old, new).get_grouped_opcodes(_CONTEXT):
         yield b"@@ -%s +%s @@\n" % (_span(group[0][1], group[-1][2]), _span(group[0][3], group[-1][4]))
         for action, old_start, old_end, new_start, new_end in group:
@@ -162,10 +195,10 @@ class _Writer:
         a, b = a if old else b"/dev/null", b if new else b"/dev/null"
         if old and new and old.digest == new.digest:
             return
-        if (lines := _lines(self._blobs, old, new)) is not None:
-            if lines[0] != lines[1]:
+        if (texts := _texts(self._blobs, old, new)) is not None:
+            if texts[0] != texts[1]:
                 yield b"--- %s%s\n+++ %s%s\n" % (a, b"\t" * (b" " in a), b, b"\t" * (b" " in b))
-                yield from _hunks(*lines)
+                yield from _hunks(*texts)
         elif (size := sum(each.size for each in (old, new) if each)) <= self._room:
             self._room -= size
             yield from self._binary(old, new)
