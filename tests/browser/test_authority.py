@@ -124,6 +124,10 @@ def test_script_and_the_clipboard_are_permissions(show, net, rules):
     page.write_clipboard("copied")
     assert (page.evaluate("document.forms.length"), page.read_clipboard()) == (1, "copied")
     assert '"copied"' in page.press("Control+v", page.ref("Query")).content
+    page = show(FORM, rules(network={"allow": [net.a.place, net.plain_a.place]}, clipboard=[net.plain_a.url]))
+    page.goto(net.plain_a.url)
+    with pytest.raises(BrowserError, match="only by HTTPS"):
+        page.read_clipboard()
 
 
 @pytest.mark.parametrize(
