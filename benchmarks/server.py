@@ -12,7 +12,6 @@ import time
 
 from fumehood import Sandbox
 
-SCALE = float(sys.argv[1]) if len(sys.argv) > 1 else 1
 SMALL, LARGE = os.urandom(4 << 10), os.urandom(20 << 20)
 PAGE = "<h1>Orders</h1><button onclick='this.textContent++'>0</button>" + "<p>An order</p>" * 200
 ADDRESS = "http://localhost:8000/page.html"
@@ -62,14 +61,19 @@ def milliseconds(call):
     return (time.perf_counter() - began) * 1000
 
 
-with tempfile.TemporaryDirectory() as folder, server(f"{folder}/server") as remote:
-    os.environ["FUMEHOOD_HOME"] = f"{folder}/client"
-    with Sandbox() as near, Sandbox(**remote) as far:
-        local, served = calls(near, {}), calls(far, remote)
-        print("| Median, ms | Local | Through the server |\n|---|---|---|")
-        for title, (_, rounds) in local.items():
-            both = local[title][0], served[title][0]
-            # In turns, so that both meet the same load. The first round warms up.
-            times = [list(map(milliseconds, both)) for _ in range(max(round(rounds * SCALE), 1) + 1)][1:]
-            here, there = map(statistics.median, zip(*times, strict=True))
-            print(f"| {title} | {here:.1f} | {there:.1f} |")
+def main(scale=1):
+    with tempfile.TemporaryDirectory() as folder, server(f"{folder}/server") as remote:
+        os.environ["FUMEHOOD_HOME"] = f"{folder}/client"
+        with Sandbox() as near, Sandbox(**remote) as far:
+            local, served = calls(near, {}), calls(far, remote)
+            print("| Median, ms | Local | Through the server |\n|---|---|---|")
+            for title, (_, rounds) in local.items():
+                both = local[title][0], served[title][0]
+                # In turns, so that both meet the same load. The first round warms up.
+                times = [list(map(milliseconds, both)) for _ in range(max(round(rounds * scale), 1) + 1)][1:]
+                here, there = map(statistics.median, zip(*times, strict=True))
+                print(f"| {title} | {here:.1f} | {there:.1f} |")
+
+
+if __name__ == "__main__":
+    main(*map(float, sys.argv[1:]))
