@@ -160,8 +160,8 @@ def test_under_sudo_all_stays_the_owners(project):
 def test_every_stash_arrives(project):
     sh(f"{TWO}; echo mine > app.txt; git stash -q")
     box = run(project, "for word in a b c; do echo $word > app.txt; git stash -q; done")
-    assert len(box.apply().branches) == 3
-    assert sh(f"git show fumehood/{box.id}/stash{{,-1,-2}}:app.txt") == "c\nb\na\n"
+    found = {each.rpartition("/")[2]: sh(f"git show {each}:app.txt") for each in box.apply().branches}
+    assert found == {"stash": "c\n", "stash-1": "b\n", "stash-2": "a\n"}
 
 
 def test_tags_and_all_else_that_stays_behind_is_named(project):
