@@ -52,6 +52,7 @@ CANNOT = {
     "resuming and recovering need the run's home folder and its project on one machine": """
         sandbox/test_recovery.py::*
         saved/test_resume.py::*
+        workspace/test_commits.py::test_a_new_repository_is_named_and_its_history_can_be_saved
         saved/test_marks.py::test_another_sandboxs_mark_survives_a_kill_and_the_records_removal
     """,
     "templates, snapshots and named workspaces are the server's, and know nothing of a client's project": """
@@ -59,6 +60,7 @@ CANNOT = {
         saved/test_named.py::test_erasure_takes_a_tenants_templates_and_damaged_snapshots
         saved/test_named.py::test_one_writer_at_a_time_and_each_tenant_its_own
         lookup/test_skills.py::test_a_saved_skill_outlives_its_sandbox_and_a_project_cannot_replace_it
+        review/test_planted.py::test_a_sighting_follows_a_named_workspace_until_the_owner_lifts_it
         review/test_planted.py::test_the_flag_goes_with_the_files_and_outlasts_the_record
         saved/test_snapshots.py::test_a_folder_mounted_in_a_project_is_a_change_like_any_other
         saved/test_snapshots.py::test_a_forks_changes_and_commits_count_from_the_project
