@@ -14,6 +14,7 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
 from fumehood.errors import FumehoodError, UsageError
+from fumehood.policy.payload import MOST_PARTS, has_few_parts
 from fumehood.policy.units import Size
 from fumehood.sandbox.remote import problems, wire
 from fumehood.sandbox.remote.problems import MalformedError, TooLargeError
@@ -86,8 +87,13 @@ async def content_of(request: Request, most: int, remedy: str) -> bytes:
     return bytes(data)
 
 
+def check_parts(data: bytes | bytearray) -> None:
+    if not has_few_parts(data):
+        raise TooLargeError(f"the request's JSON has over {MOST_PARTS:,} parts; send big content as a file")
+
+
 async def _body(request: Request, kind: Any) -> Any:
-    data = await content_of(request, wire.LARGEST_BODY, "send big content as a file")
+    check_parts(data := await content_of(request, wire.LARGEST_BODY, "send big content as a file"))
     try:
         return wire.loads(data or b"{}", kind, wire.whole_if_possible)
     except ValueError as error:

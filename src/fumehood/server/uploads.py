@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import io
 import re
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -124,7 +125,7 @@ def receive(store: Store, tenant: str, data: bytes, keep: float, quota: int) -> 
     try:
         if data.count(b"\n") >= upload.MOST_LINES:
             raise ValueError(f"it has over {upload.MOST_LINES:,} lines")
-        lines = iter(data.splitlines())
+        lines = io.BytesIO(data)
         head = msgspec.json.decode(next(lines, b""), type=Head)
         name = hashlib.sha256(f"{tenant} {head.id}".encode()).hexdigest()[:12]
         if known := store.get(name):

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from fumehood.errors import FileError, FumehoodError, SandboxError, UsageError
 from fumehood.sandbox.remote.problems import status_of
-from fumehood.server.api import content_of
+from fumehood.server.api import check_parts, content_of
 from fumehood.server.service import hold
 
 Json = dict[str, Any]
@@ -88,6 +88,7 @@ def stamp(seconds: float) -> str:
 
 
 def decode[T](data: bytes | bytearray, kind: type[T]) -> T:
+    check_parts(data)
     try:
         return msgspec.json.decode(data or b"{}", type=kind, strict=False)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
