@@ -124,8 +124,8 @@ def _posting(path):
     return post
 
 
-def _endless():
-    return (b" " * MIB for _ in range(4096))
+def _flood():
+    return (b" " * MIB for _ in range(512))
 
 
 def _e2b_file(mebibytes):
@@ -158,7 +158,7 @@ LIMITS = [
         _posting("/v1/sandboxes"),
         "64MiB",
         lambda: filled(64 * MIB, " ", "{}"),
-        _endless,
+        _flood,
         {
             "empty lists": lambda: filled(64 * MIB, "[],", "[", "[]]"),
             "nested lists": lambda: filled(MIB, "["),
@@ -169,7 +169,7 @@ LIMITS = [
         _posting("/v1/uploads"),
         "128MiB",
         lambda: _uploaded(128 * MIB),
-        _endless,
+        _flood,
         {"line feeds": lambda: b"\n" * 128 * MIB, "carriage returns": lambda: b"\r" * 128 * MIB},
     ),
     Limit(
@@ -177,7 +177,7 @@ LIMITS = [
         _posting("/sandboxes"),
         "32MiB",
         lambda: filled(32 * MIB, " ", "{}"),
-        _endless,
+        _flood,
         {"empty lists": lambda: filled(32 * MIB, "[[]],", '{"mcp": [', "[]]}")},
     ),
     Limit("E2B's file, 256 MiB", _e2b_file, "256MiB", lambda: 256, lambda: 1024),

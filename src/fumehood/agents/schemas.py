@@ -12,6 +12,7 @@ from fumehood.text import one_line
 
 Schema = dict[str, Any]
 _LARGEST, _DEEPEST, _MOST_PARTS = 64 << 10, 32, 20_000
+_MOST_WRITTEN, _MOST_PATTERNS = 2000, 100  # of the parts that can be schemas; checking each is slow
 _DATA = ("const", "enum", "default", "examples")
 _BY_NAME = ("properties", "dependentSchemas")
 
@@ -33,6 +34,7 @@ class _Inliner:
     def __init__(self, top: Schema) -> None:
         self._top = top
         self._room = _MOST_PARTS
+        self._patterns: set[str] = set()
 
     def walk(self, part: Any, depth: int = 0) -> Any:
         self._room -= 1
@@ -46,7 +48,10 @@ class _Inliner:
         for key, item in part.items():
             if key in ("patternProperties", "$dynamicRef"):
                 raise ValueError(f"{key} is not supported")
-            if key == "pattern":
+            if key == "pattern" and item not in self._patterns:
+                self._patterns.add(item)
+                if len(self._patterns) > _MOST_PATTERNS:
+                    raise ValueError(f"it has over {_MOST_PATTERNS} patterns")
                 _matches(item)
             if key in _BY_NAME:
                 whole[key] = {name: self.walk(each, depth + 1) for name, each in item.items()}
@@ -67,8 +72,10 @@ class _Inliner:
 def checked(schema: object) -> Schema:
     """The same schema, with its references written out."""
     try:
-        if not isinstance(schema, dict) or len(json.dumps(schema)) > _LARGEST:
+        if not isinstance(schema, dict) or len(text := json.dumps(schema)) > _LARGEST:
             raise ValueError("it is not a JSON object of at most 64 KiB")
+        if text.count("{") + text.count("true") + text.count("false") > _MOST_WRITTEN:
+            raise ValueError(f"it has over {_MOST_WRITTEN:,} parts")
         jsonschema.Draft202012Validator.check_schema(schema)
         return dict(_Inliner(schema).walk(schema))
     except (
