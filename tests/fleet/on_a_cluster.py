@@ -20,12 +20,14 @@ from support.shell import write
 
 import fumehood
 from fumehood import Policy, QuotaError, Sandbox, SandboxError, UsageError
+from fumehood.agents import plan
+from fumehood.agents.outcome import RunResult, Step
 from fumehood.dashboard.owners import Owners
-from fumehood.fleet import Fleet, NodeLostError, records, stock
+from fumehood.fleet import Fleet, NodeLostError, erasure, records, stock, suites
 from fumehood.fleet.archive import Archive
-from fumehood.fleet.fence import Fence, port_range
+from fumehood.fleet.fence import RAY_PORTS, Fence, port_range
 from fumehood.fleet.link import Link
-from fumehood.fleet.owner import fetch
+from fumehood.fleet.rescue import fetch
 from fumehood.fleet.shelf import Shelf
 from fumehood.record import recorder
 from fumehood.record.store import Store
@@ -168,6 +170,7 @@ def test_a_project_comes_home_and_snapshots_and_templates_cross_nodes(fleet, pro
         box.exec("echo two >> app.txt")
         box.apply()
     assert (project / "app.txt").read_text() == "one\ntwo\n"
+    assert not fleet.shelf.has(records.changes_key(box.id)) and not list(Store().home.glob("runs/*/stranded"))
 
     with fleet.sandbox(on(A), tenant="acme") as box:
         box.exec("echo kept > note; chmod 640 note; ln -s /nowhere link")
@@ -325,8 +328,66 @@ def test_secrets_approvals_stop_and_the_dashboard_work_across_nodes(cluster, fle
             box.exec("true")
         assert other.exec("true").exit_code == 0
     assert events(box.id, "run.end")[0]["status"] == "stopped"
-    found = subprocess.run(["grep", "-rlsF", "-D", "skip", SECRET, cluster.folder], capture_output=True)
-    assert not found.stdout
+    assert [each["secret"] for each in events(box.id, "revoke")] == ["KEY"] and not events(other.id, "revoke")
+    (tmp_path / "elsewhere").mkdir()
+    run = fetch(fleet.shelf, elsewhere := Store(tmp_path / "elsewhere"), box.id)
+    assert list(elsewhere.lines(run)) == list(Store().lines(Store().find(box.id)))
+    assert not files_with(SECRET, cluster.folder)
+
+
+def files_with(text, *folders):
+    return subprocess.run(["grep", "-rlsF", "-D", "skip", text, *folders], capture_output=True).stdout
+
+
+def test_erasing_a_tenant_reaches_the_nodes_the_store_and_the_owner(cluster, fleet, project):
+    def places(tenant):
+        mark = f"data-of-{tenant}"
+        stored = (fleet.shelf.get(key) for part in ("records", "snapshots") for key in fleet.shelf.keys(part))
+        return [
+            *(bool(files_with(mark, each.folder)) for each in cluster.workers.values()),
+            any(mark.encode() in each for each in stored),
+            bool(files_with(mark, Store().home)),
+        ]
+
+    for tenant in ("gone", "stays"):
+        with fleet.sandbox(on(A), tenant=tenant) as box:
+            box.exec(f"echo data-of-{tenant} > note")
+            snapshot = box.snapshot()
+        with fleet.sandbox(on(B), project, tenant=tenant) as box:
+            box.exec(f"echo data-of-{tenant} > note")
+            with pytest.raises(UsageError, match="still going"):
+                fleet.erase_tenant(tenant)
+            with pytest.raises(UsageError, match=f"still going on {B}"):  # as another owner would be told
+                fleet._submit(fleet._erase_on(node_id(B), tenant, "")).result()
+    assert places("gone") == [True] * 4
+    with pytest.raises(UsageError, match=f"fleet erase {cluster.address} gone"):
+        fumehood.erase_tenant("gone")
+    assert fleet.erase_tenant("gone") == {"run": 2, "snapshot": 1}
+    assert places("gone") == [False] * 4 and places("stays") == [True] * 4
+    assert not any(fumehood.erase_tenant("gone").values())
+    assert stock.snapshot_ids(fleet.shelf, "stays") == [snapshot.id]
+
+
+def node_id(address):
+    import ray
+
+    return next(each["NodeID"] for each in ray.nodes() if each["NodeManagerAddress"] == address)
+
+
+def test_a_node_that_was_away_erases_a_tenant_once(tmp_path):
+    shelf, store = Shelf(tmp_path / "shelf"), Store()
+
+    def run_and_catch_up():
+        with Sandbox(tenant="acme") as box:
+            records.put(shelf, store, box.id, 0)
+        erasure.catch_up(shelf, store)
+        return len(store.runs("acme"))
+
+    assert run_and_catch_up() == 1
+    assert erasure.on_shelf(shelf, "acme", "first") == {"run": 1, "snapshot": 0}
+    assert not [*(tmp_path / "shelf").glob("records/*"), *(tmp_path / "shelf").glob("tenants/*")]
+    assert run_and_catch_up() == 0
+    assert run_and_catch_up() == 1
 
 
 def test_a_write_that_the_store_cannot_record_is_not_sent(net, tmp_path, monkeypatch):
@@ -382,14 +443,28 @@ def test_no_sandbox_reaches_ray_and_ray_wants_its_token(cluster, fleet, shop):
 
 
 def test_a_node_imports_nothing_from_its_owners_folder_and_wants_rays_authentication(fleet, monkeypatch):
+    from ray._private import ray_constants, state, worker
+    from ray._private.runtime_env import uv_runtime_env_hook
     from ray._private.worker import global_worker
 
     from fumehood.fleet.node import Node
 
     assert not global_worker.core_worker.get_job_config().py_driver_sys_path
+    assert {each["Entrypoint"] for each in state.jobs()} <= {"fumehood", ""}
+    monkeypatch.setattr(uv_runtime_env_hook, "_get_uv_run_cmdline", lambda: ["uv", "run", "agent.py"])
+    monkeypatch.setattr(uv_runtime_env_hook, "hook", lambda _: {"working_dir": "."})
+    assert worker._maybe_modify_runtime_env({}, True) == {}
+    monkeypatch.setattr(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", True)
+    assert worker._maybe_modify_runtime_env({}, True) == {"working_dir": "."}
     monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
     with pytest.raises(UsageError, match="without token authentication"):
         Node()
+
+
+def test_all_that_ray_listens_on_is_among_the_ports_that_cannot_be_opened(cluster):
+    command = ["nsenter", f"--net=/proc/{cluster.head.process.pid}/ns/net", "ss", "-Hltn"]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    assert {int(each.split()[3].rpartition(":")[2]) for each in lines} - {*RAY_PORTS} == {6379}
 
 
 def test_no_mount_shows_the_state_folder_of_a_nodes_machine(cluster, fleet, tmp_path):
@@ -468,35 +543,68 @@ def test_serve_keeps_a_tenants_quota_across_nodes(cluster, project, tmp_path):
     assert server.returncode == 0
 
 
-def test_markdown_tests_run_on_the_fleet(cluster, shop, project):
-    shop.routes["/"] = "<h1>Welcome</h1>"
-    tests = {"good_test.md": f"# Good\n\n- Open {shop.url}/\n- Verify that 'Welcome' is visible\n"}
-    policy = f'[network]\nallow = ["{shop.place}"]\nresolve = {{ "shop.test" = "{OUTSIDE}" }}\n'
+def test_markdown_tests_run_on_the_fleet(cluster, outside, project):
+    shop = outside.site("a.test", "https", address=OUTSIDE)
+    used, unused = "dummy-typed-7c1e55", "dummy-never-typed-90b2d4"
+    shop.routes["/"] = "<h1>Welcome</h1><label>Password <input type=password></label>"
+    steps = f"- Open {shop.url}/\n- Type {{{{used}}}} into 'Password'\n- Verify that 'Welcome' is visible\n"
+    tests = {"good_test.md": f"# Good\n\n{steps}"}
+    policy = f'[network]\nallow = ["{shop.place}"]\nresolve = {{ "a.test" = "{OUTSIDE}" }}\n'
+    policy += f'ca_files = ["{outside.ca_file}"]\n'
     write(project, tests | {"policy.toml": policy})
-    flags = ["--policy", "policy.toml", "--variables", json.dumps({"key": {"value": SECRET, "secret": True}})]
+    variables = {"used": {"value": used, "secret": True}, "unused": {"value": unused, "secret": True}}
+    flags = ["--policy", "policy.toml", "--variables", json.dumps(variables)]
     said = cli("testmd", "run", ".", *flags, "--trust", "--fleet", cluster.address)
-    assert not holds(cluster.head, SECRET), "Ray has told the head the command line"
+    assert not holds(cluster.head, used), "Ray has told the head the command line"
+    assert holds(cluster.workers[B], used) and not holds(cluster.workers[B], unused)
     assert "PASSED good_test.md" in said
     assert events(re.search(r"run ([0-9a-f]{12})", said)[1], "fleet.node")[0]["address"] == B
+
+
+def test_a_secret_that_a_node_was_not_given_is_masked_in_its_result(project):
+    variables = {"key": {"value": SECRET, "secret": True}}
+    chosen = plan.of_objective(
+        "Open http://shop.test/", plan.Given(Policy(), variables=variables, trust=True)
+    )
+    assert suites._needed(chosen)["key"].value is None
+    step = Step(step=1, status="passed", action="done", remark=f"saw {SECRET}")
+    result = RunResult(status="passed", summary=SECRET, steps=[step], values={"seen": SECRET})
+    assert SECRET not in repr(suites.masked(result, chosen)) and step.remark.startswith("saw ")
+    spelt = plan.of_objective(f"Look for {SECRET}", plan.Given(Policy(), variables=variables))
+    assert suites._needed(spelt)["key"].value == SECRET
 
 
 def sandbox_processes(machine):
     return machine.named("sleep\x00777")
 
 
-def test_a_killed_node_a_cut_off_node_and_a_dead_owner(cluster, fleet, shop):
+def test_a_killed_node_a_cut_off_node_and_a_dead_owner(cluster, fleet, shop, project):
     killed, cut = cluster.workers[A], cluster.workers[B]
     writer = f"sleep 777 & while :; do curl -s -d 1 {shop.url}/again; sleep 0.2; done"
     code = f"""
 from fumehood import Policy
 from fumehood.fleet import Fleet
-box = Fleet({cluster.address!r}, lease=8).sandbox({on(A)!r})
-box.exec("echo sleeping; exec sleep 777")
+box = Fleet({cluster.address!r}, lease=8).sandbox({on(A)!r}, {str(project)!r})
+print(box.id, flush=True)
+box.exec("touch passing")
+box.changes()
+box.exec("rm passing; echo theirs >> list; exec sleep 777")
 """
-    with subprocess.Popen([sys.executable, "-c", code]) as owner:
-        until(lambda: sandbox_processes(killed))
+    write(project, {"list": "1\n2\n3\n4\n"})
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) as owner:
+        orphan = owner.stdout.readline().strip()
+        until(lambda: [pid for pid in sandbox_processes(killed) if read(f"/proc/{pid}/comm") == "sleep\n"])
         owner.send_signal(signal.SIGKILL)
+    write(project, {"list": "mine\n1\n2\n3\n4\n"})
+    Sandbox(workspace=project).close()  # drops the originals that no run needs
+    assert f"fleet fetch {orphan}" in cli("diff", orphan)
     until(lambda: not sandbox_processes(killed))
+    until(lambda: any(each.is_last for each in records.shelved(fleet.shelf, orphan)))
+    assert f"fumehood diff {orphan}" in cli("fleet", "fetch", orphan)
+    assert "merged with your own edits" in cli("apply", orphan)
+    assert (project / "list").read_text() == "mine\n1\n2\n3\n4\ntheirs\n" and not (
+        project / "passing"
+    ).exists()
 
     async def dies_before_answering(request):
         killed.kill()

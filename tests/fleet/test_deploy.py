@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,13 @@ print(json.dumps([ray.__version__, flags, list(needs_of(Policy(), browser=True))
         assert {f"--{name}" for name in group["rayStartParams"]} <= set(flags)
     (offered,) = shlex.split(spec["workerGroupSpecs"][0]["rayStartParams"]["resources"])
     assert {*json.loads(offered), "CPU", "memory"} == set(needs)
+
+
+def test_the_extra_takes_only_the_ray_whose_internals_are_tested():
+    extra = tomllib.loads((TOP / "pyproject.toml").read_text())["project"]["optional-dependencies"]["fleet"]
+    tested = re.search(r"ray\[default\]==(\d+)\.(\d+)", (TOP / "scripts/needs/fleet.sh").read_text())
+    major, minor = map(int, tested.groups())
+    assert f"ray[default]>={major}.{minor},<{major}.{minor + 1}" in extra
 
 
 def test_the_container_file_copies_what_exists_and_installs_what_setup_would():

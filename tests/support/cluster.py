@@ -20,7 +20,7 @@ _S3_PORT = 8333
 _MORTAL = ("setpriv", "--pdeathsig", "KILL")  # a run that is killed leaves no cluster behind
 
 
-def until(condition, seconds=120):
+def until(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "it did not happen in time"

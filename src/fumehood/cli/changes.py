@@ -14,13 +14,23 @@ from fumehood.sandbox.changes import ApplyOptions, apply_run, changed_files, und
 from fumehood.sandbox.results import Applied
 from fumehood.sandbox.runs import open_store
 from fumehood.text import count, harmless, one_line, some
-from fumehood.workspace.kept import Kept
+from fumehood.workspace.kept import STRANDED, Kept
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 _run_argument = click.argument("run", default="last")
 
 
 def _kept(name: str) -> Kept:
+    kept = _find(name)
+    if (kept.store.artifacts(kept.run.id) / STRANDED).exists():
+        remote = next(kept.store.events(kept.run, "run.start"))["remote_run"]
+        say(
+            f"its latest changes were left on a node; `fumehood fleet fetch {remote}` brings them, if it kept them"
+        )
+    return kept
+
+
+def _find(name: str) -> Kept:
     """Here `last` is this project's last run, so that a slip cannot apply another project's."""
     store, here = open_store(), Path.cwd()
     if name != "last":

@@ -8,6 +8,7 @@ from fumehood.cli.output import say
 from fumehood.errors import UsageError
 from fumehood.policy.units import Size
 from fumehood.sandbox.runs import open_store
+from fumehood.text import count
 
 _store = click.option(
     "--store", metavar="PLACE", help="s3://BUCKET/PREFIX, or a shared folder. Default: $FUMEHOOD_FLEET_STORE."
@@ -55,9 +56,26 @@ def start(address: str, join: str | None, sandboxes: int | None, memory: str | N
 @click.argument("run")
 @_store
 def fetch(run: str, store: str | None) -> None:
-    """Copy a run's record from the fleet's store to this machine."""
-    from fumehood.fleet import owner
+    """Copy a run's record from the fleet's store to this machine, and the changes that its owner missed."""
+    from fumehood.fleet import rescue
     from fumehood.fleet.shelf import Shelf
 
-    found = owner.fetch(Shelf(store), open_store(), run)
+    shelf, here = Shelf(store), open_store()
+    found = rescue.fetch(shelf, here, run)
     say(f"run {found.id} is here, {found.status}; `fumehood runs show {found.id}` shows it")
+    if kept := rescue.changes(shelf, here, found):
+        say(f"so are its changes; `fumehood diff {kept}` shows them")
+
+
+@fleet_command.command()
+@click.argument("address")
+@click.argument("tenant")
+@_store
+@click.option("--force", is_flag=True, help="Also if the tenant is `default`, which is all of your own work.")
+def erase(address: str, tenant: str, store: str | None, force: bool) -> None:
+    """Erase a tenant from every node, from the fleet's store and from this machine. ADDRESS is the head's."""
+    from fumehood.fleet import Fleet
+
+    with Fleet(address, store=store) as fleet:
+        erased = fleet.erase_tenant(tenant, force=force)
+    say(f"erased {', '.join(count(number, noun) for noun, number in erased.items())} of {tenant}")

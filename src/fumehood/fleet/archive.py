@@ -9,7 +9,7 @@ from fumehood.errors import RecordError
 from fumehood.fleet import records
 from fumehood.fleet.shelf import Shelf
 from fumehood.record.log import Log
-from fumehood.record.store import Store
+from fumehood.record.store import UNFETCHED, Store
 from fumehood.threads import offload
 
 _LINGER_SECONDS = 3600  # for the owner to fetch the project's changes
@@ -41,6 +41,14 @@ class Archive:
 
     async def copy(self, log: Log) -> None:
         await self._put(log.run.id)
+
+    async def drop_changes(self, run: str) -> None:
+        """Their owner has them."""
+        async with self._turns[run]:
+            (self._store.artifacts(run) / UNFETCHED).unlink(missing_ok=True)
+            await offload(self._shelf.remove, records.changes_key(run))
+        if run not in self.unfinished:
+            self._turns.pop(run, None)
 
     async def finish(self, run: str) -> None:
         """If the shelf fails, the run stays in this node's own record, and its owner still gets the events."""

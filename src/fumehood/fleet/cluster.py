@@ -12,6 +12,7 @@ from fumehood.errors import QuotaError, ServerError, UsageError
 from fumehood.fleet import launch
 from fumehood.fleet.messages import Card
 from fumehood.policy.model import Policy
+from fumehood.policy.sections import TIERS
 from fumehood.policy.units import Size
 from fumehood.text import one_line
 from fumehood.threads import offload
@@ -19,6 +20,7 @@ from fumehood.threads import offload
 NAMESPACE = "fumehood-1"  # the number is that of `messages`
 _LEAST_CPUS = 0.01  # for a sandbox with no limit, which mostly waits for its agent
 _CONNECT_SECONDS = 10
+_LOOK_SECONDS = 0.5
 _lock = threading.Lock()
 _joined = ""
 
@@ -94,6 +96,14 @@ def has(ability: str) -> bool:
     return launch.resource(ability) in ray.cluster_resources()
 
 
+def hosts() -> list[str]:
+    """Blocks. The living nodes that take sandboxes."""
+    import ray
+
+    offers = set(map(launch.resource, TIERS))
+    return [each["NodeID"] for each in ray.nodes() if each["Alive"] and offers & set(each["Resources"])]
+
+
 @contextlib.asynccontextmanager
 async def room(needs: dict[str, float], seconds: float) -> AsyncIterator[str]:
     """Gives a node's id. A placement group holds the room without a worker, and the autoscaler sees it wait."""
@@ -105,19 +115,29 @@ async def room(needs: dict[str, float], seconds: float) -> AsyncIterator[str]:
         try:
             async with asyncio.timeout(min(seconds, 1e9)):
                 await groups[0].ready()
+                while not (
+                    node := await offload(_node_of, groups[0])
+                ):  # it has died since, and Ray looks anew
+                    await asyncio.sleep(_LOOK_SECONDS)
         except TimeoutError:
             abilities = " and ".join(name for name in needs if name not in ("memory", "CPU"))
             raise QuotaError(
                 f"no node had {Size(needs['memory'])}, {needs['CPU']:g} CPUs and {abilities} free within "
                 f"{seconds:g} s; add a node, ask for less, or wait for longer"
             ) from None
-        yield (await offload(ray.util.placement_group_table, groups[0]))["bundles_to_node_id"][0]
+        yield node
     except ray.exceptions.RayError as error:
         raise ServerError(f"the fleet's head failed: {one_line(str(error), 300)}; check it") from None
     finally:
         for group in groups:  # without waiting: a head that is gone would hold up the sandbox's end
             with contextlib.suppress(RuntimeError):  # Python is exiting
                 threading.Thread(target=_give_back, args=[group], daemon=True).start()
+
+
+def _node_of(group: Any) -> str:
+    import ray
+
+    return str(ray.util.placement_group_table(group)["bundles_to_node_id"][0])
 
 
 def _give_back(group: Any) -> None:
@@ -156,7 +176,7 @@ async def card_of(node: str) -> Card:
     for _ in range(2):
         try:
             return Card(*await (await offload(_actor, node)).card.remote())
-        except ray.exceptions.RayError as error:
+        except (ray.exceptions.RayError, ValueError) as error:  # the second, if it left between two look-ups
             failure = error
     cause = str(failure).strip().rpartition(os.linesep)[2]
     raise ServerError(f"the node {node[:12]} cannot host sandboxes: {one_line(cause, 400)}")

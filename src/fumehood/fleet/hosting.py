@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from fumehood.errors import QuotaError, SandboxError, UsageError
-from fumehood.fleet import records, stock
+from fumehood.fleet import erasure, records, stock
 from fumehood.fleet.archive import Archive
 from fumehood.fleet.custody import Lent
 from fumehood.fleet.messages import Beat, Caps, Piece, Presence, Ticket
@@ -96,7 +96,9 @@ class _Performer(Performer):
         if call.name == "save_login":  # it would lie on this node, where nobody could use or remove it
             raise UsageError("a saved login belongs to one machine; save it from a local sandbox")
         if call.method in (AsyncSandbox.rollback, AsyncSandbox.mount):
-            arguments.snapshot = await offload(stock.get_snapshot, shelf, home, tenant, arguments.snapshot)
+            arguments.snapshot = await offload(
+                stock.get_snapshot, shelf, home, tenant, arguments.snapshot, not self._caps
+            )
         if call.method is not AsyncSandbox.snapshot:
             return await super().perform(call, handle, arguments)
         if self._caps:
@@ -129,6 +131,7 @@ class Host(Service):
         super().__init__(_Unbounded(File(max_sandboxes=_MANY, idle=Duration(math.inf))), key)
         self.tokens = _Key(key)
         self.shelf = shelf
+        erasure.catch_up(shelf, self.store)
         self.archive = Archive(shelf, self.store)
         self._address = address
         self._owners: dict[str, _Owner] = {}
@@ -168,7 +171,9 @@ class Host(Service):
         flags, policy = dict(ticket.flags), ticket.policy.policy()
         _check_mounts(policy, self.home.parent)
         if name := flags.get("snapshot"):
-            flags["snapshot"] = await offload(stock.get_snapshot, self.shelf, self.home, tenant, name)
+            flags["snapshot"] = await offload(
+                stock.get_snapshot, self.shelf, self.home, tenant, name, not ticket.caps
+            )
         if name := flags.get("template"):
             flags["template"] = await offload(
                 stock.get_template, self.shelf, self.home, name, ticket.template
@@ -178,7 +183,6 @@ class Host(Service):
         # A warm sandbox would keep a secret here, or a snapshot in use, with nobody needing it.
         if ticket.warm and not (ticket.secrets or ticket.project or flags.get("snapshot")):
             kind = (
-                tenant,
                 ticket.policy,
                 ticket.narrow,
                 ticket.flags,
@@ -186,7 +190,7 @@ class Host(Service):
                 flags.get("template"),
             )
             box = await owner.warmth.take(
-                msgspec.json.encode(kind),
+                (tenant, msgspec.json.encode(kind)),
                 ticket.title,
                 lambda: AsyncPool(policy, size=ticket.warm, limit=sys.maxsize, **flags),
             )
@@ -223,6 +227,16 @@ class Host(Service):
         owner.boxes.discard(hosted.box)
         await self.archive.finish(hosted.id)
         owner.has_news.set()
+
+    async def erase(self, tenant: str, stamp: str) -> None:
+        ended = self.registry.every(tenant, ended=True)
+        if self.registry.places[tenant] or any(each.id in self.archive.unfinished for each in ended):
+            raise UsageError(f"{tenant} has runs that are still going on {self._address}; stop them first")
+        for each in ended:  # with their last output
+            del self.registry._hosted[each.id]
+        for owner in list(self._owners.values()):
+            await owner.warmth.drop(tenant)
+        await offload(erasure.on_node, self.store, tenant, stamp)
 
     def _news(self, have: dict[str, int]) -> list[Piece]:
         pieces, size = [], 0

@@ -20,6 +20,7 @@ _PINNED = (
     "dashboard-agent-grpc-port",
     "metrics-export-port",
 )
+_PINNED_BY_VARIABLE = ("AUTOSCALER_METRIC_PORT", "DASHBOARD_METRIC_PORT")  # the head's
 _TURNED_OFF = (
     "RAY_enable_worker_prestart",  # a node needs one worker, not one for each core
     "RAY_memory_monitor_refresh_ms",  # it would end that worker, and all sandboxes with it
@@ -36,7 +37,7 @@ def resource(ability: str) -> str:
 
 def require_token() -> None:
     """Before Ray is imported."""
-    if os.environ.setdefault("RAY_AUTH_MODE", "token") != "token":
+    if os.environ.setdefault("RAY_AUTH_MODE", "token").lower() != "token":
         raise UsageError("a fleet needs Ray's token authentication; unset RAY_AUTH_MODE, or set it to token")
     given = os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")
     if not given and not Path("~/.ray/auth_token").expanduser().exists():
@@ -89,7 +90,9 @@ def start(
     os.environ[shelf.VARIABLE], os.environ[fence.VARIABLE] = shelf.Shelf(store).place, open_ports
     abilities = [*tiers, *["browser"] * (browser and _has(find_browser))] if sandboxes else []
     ports = iter(fence.RAY_PORTS[1:])
-    flags: dict[str, object] = {name: next(ports) for name in _PINNED} | {
+    pinned: dict[str, object] = {name: next(ports) for name in _PINNED}
+    os.environ.update({name: str(next(ports)) for name in _PINNED_BY_VARIABLE})
+    flags = pinned | {
         "min-worker-port": next(ports),
         "max-worker-port": fence.RAY_PORTS[-1],
         "node-ip-address": address,

@@ -89,6 +89,10 @@ class Beat(msgspec.Struct):
     late: float  # for how long the owner has been trying; that much of the lease is used up
 
 
+class Erasure(msgspec.Struct):
+    stamp: str  # tells it from an earlier one of the same tenant
+
+
 class Assignment(msgspec.Struct):
     """A Markdown test, to be run beside its sandbox."""
 

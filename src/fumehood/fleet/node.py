@@ -29,7 +29,7 @@ _IDLE_SECONDS = 120  # the autoscaler keeps a node for as long as it has an acto
 
 class Node:
     def __init__(self) -> None:
-        if os.environ.get("RAY_AUTH_MODE") != "token":
+        if os.environ.get("RAY_AUTH_MODE", "token").lower() != "token":  # Ray's own default
             raise UsageError(
                 "its Ray runs without token authentication; start it with `fumehood fleet start`"
             )

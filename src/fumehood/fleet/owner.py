@@ -12,42 +12,24 @@ from typing import Any, Self, Unpack, cast
 from fumehood.agents.outcome import RunResult
 from fumehood.agents.plan import Plan
 from fumehood.agents.runner import Manner
-from fumehood.errors import FumehoodError, RecordError, SandboxError, UsageError
-from fumehood.fleet import cluster, records, suites
-from fumehood.fleet.link import Link
+from fumehood.errors import FumehoodError, SandboxError, UsageError
+from fumehood.fleet import cluster, erasure, suites
+from fumehood.fleet.link import Line, Link
+from fumehood.fleet.messages import Erasure
 from fumehood.fleet.sandbox import FleetSandbox
 from fumehood.fleet.shelf import Shelf
 from fumehood.policy.model import Policy
 from fumehood.policy.units import Duration, Wait
-from fumehood.record.log import Log
-from fumehood.record.store import Run, Store
 from fumehood.sandbox.blocking import Sandbox
 from fumehood.sandbox.bridge import Bound
+from fumehood.sandbox.erasure import check_erasable, erase, fleets_of
 from fumehood.sandbox.files import StrPath
 from fumehood.sandbox.options import Options
 from fumehood.sandbox.remote import wire
-from fumehood.sandbox.runs import LiveRun, open_store
-from fumehood.threads import call_back
+from fumehood.sandbox.runs import open_store
+from fumehood.threads import call_back, offload
 
 _LEAST_LEASE = 3  # a renewal takes up to a second
-
-
-def fetch(shelf: Shelf, store: Store, name: str) -> Run:
-    """Copies a run from the shelf to this machine's record. Blocks."""
-    if not (pieces := list(records.shelved(shelf, name))):
-        raise RecordError(f"the fleet's store has no run {name}; check its id")
-    if run := store.get(name):
-        if run.ended is None:
-            raise RecordError(f"run {name} is going, and its owner here keeps its record up to date")
-        if not pieces[-1].is_last and run.events > pieces[-1].after + len(pieces[-1].lines):
-            return run
-        store.remove(run)  # the node's own account is the fuller one
-    live = LiveRun.begin(store, name)
-    for piece in pieces:
-        run = records.take(shelf, store, piece)
-    assert run
-    live.end(Log(store, run), "killed", None, reason="the fleet's store has no end for this run")
-    return store.find(name)
 
 
 class Fleet(Bound):
@@ -78,7 +60,8 @@ class Fleet(Bound):
         self._links: dict[str, Link] = {}
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._is_closed = False
-        cluster.connect(str(address))
+        self.address = str(address)
+        cluster.connect(self.address)
 
     def async_sandbox(
         self,
@@ -112,11 +95,37 @@ class Fleet(Bound):
             if manner.on_start:
                 manner.on_start(box)
             asking = box.connection.ask("POST", f"/sandboxes/{box.id}/test", body, RunResult)
-            result: RunResult = await asyncio.wrap_future(self._submit(asking))
+            result: RunResult = suites.masked(await asyncio.wrap_future(self._submit(asking)), plan)
             await box.close(exit_code=result.exit_code)
         for step in result.steps if manner.on_step else ():
             await call_back(cast(Any, manner.on_step), box._line.home_loop, step)
         return result
+
+    async def _erase_on(self, node: str, tenant: str, stamp: str) -> None:
+        async with self.link_to(node) as link:
+            line = Line().aim(link, tenant)
+            try:
+                await line.ask("POST", "/erase", wire.dumps(Erasure(stamp)))
+            finally:
+                await line.retire()
+
+    async def _erase_on_nodes(self, tenant: str, stamp: str) -> None:
+        asked = (self._erase_on(node, tenant, stamp) for node in await offload(cluster.hosts))
+        for failure in filter(None, await asyncio.gather(*asked, return_exceptions=True)):
+            raise failure
+
+    def erase_tenant(self, tenant: str, *, force: bool = False) -> dict[str, int]:
+        """Erase a tenant from every node, from the store and from this machine. Returns what the store had."""
+        self.check_open()
+        check_erasable(self.store, tenant, force=force)
+        stamp = os.urandom(8).hex()
+        self._submit(self._erase_on_nodes(tenant, stamp)).result()
+        erased = erasure.on_shelf(self.shelf, tenant, stamp)
+        (used := fleets_of(self.store, tenant) / self.address).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # it has run on another fleet too
+            used.parent.rmdir()
+        erase(self.store, tenant, force=force)
+        return erased
 
     def check_open(self) -> None:
         if self._is_closed:

@@ -1,5 +1,6 @@
 """A run's record in pieces: from a node's store to the shelf, and into an owner's. Every function blocks."""
 
+import contextlib
 import json
 import os
 import re
@@ -10,11 +11,12 @@ import msgspec
 from fumehood.errors import RecordError
 from fumehood.fleet.messages import Piece
 from fumehood.fleet.shelf import Shelf
+from fumehood.record.log import Log
 from fumehood.record.store import UNFETCHED, Run, Store
 from fumehood.text import one_line
 
 _PIECE_BYTES = 4 << 20
-_FILES = "files.tar"
+_FILES, _REVOKED = "files.tar", "revoked"
 
 
 def piece_of(store: Store, run: Run, after: int) -> Piece:
@@ -36,16 +38,43 @@ def grown(store: Store, have: Mapping[str, int]) -> list[Run]:
     return store._select(clause, json.dumps(have))
 
 
+def changes_key(name: str) -> str:
+    return f"records/{name}/changes.tar"
+
+
 def put(shelf: Shelf, store: Store, name: str, after: int) -> int:
     """Returns how many of the run's events the shelf now has. The piece that ends a run comes last of all."""
     run = store.find(name)
     folder = store.artifacts(name)
+    if not after:  # first, so that no piece escapes its tenant's erasure
+        shelf.put(f"tenants/{run.tenant}/{name}", b"")
+    if run.ended and (folder / UNFETCHED).exists():
+        shelf.put_tree(changes_key(name), folder, UNFETCHED)
     if run.ended and folder.exists() and (files := sorted(set(os.listdir(folder)) - {UNFETCHED})):
         shelf.put_tree(f"records/{name}/{_FILES}", folder, *files)
     while (piece := piece_of(store, run, after)).lines:
         shelf.put(f"records/{name}/{after:012}", msgspec.msgpack.encode(piece))
         after += len(piece.lines)
     return after
+
+
+def note_revocations(shelf: Shelf, log: Log, outcomes: Mapping[str, str | None]) -> None:
+    """They happen at the owner's once the node has closed its record, so the shelf has them beside its pieces."""
+    for name, problem in outcomes.items():
+        log.add(
+            "revoke", secret=name, **({"reason": f"{name} was not revoked: {problem}"} if problem else {})
+        )
+    events = b"\n".join(log._waiting)
+    log.commit()
+    with contextlib.suppress(RecordError):  # the owner's own copy has them
+        shelf.put(f"tenants/{log.run.tenant}/{log.run.id}", b"")
+        shelf.put(f"records/{log.run.id}/{_REVOKED}", events)
+
+
+def add_revocations(shelf: Shelf, log: Log) -> None:
+    """With their own times, so that the chain is the same as the owner's."""
+    log._waiting += (shelf.get(f"records/{log.run.id}/{_REVOKED}") or b"").splitlines()
+    log.commit()
 
 
 def shelved(shelf: Shelf, name: str) -> Iterator[Piece]:

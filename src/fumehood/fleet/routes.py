@@ -9,7 +9,7 @@ from fumehood.agents.outcome import RunResult
 from fumehood.errors import FumehoodError
 from fumehood.fleet import suites
 from fumehood.fleet.hosting import Host
-from fumehood.fleet.messages import Assignment, Beat, Piece, Ticket
+from fumehood.fleet.messages import Assignment, Beat, Erasure, Piece, Ticket
 from fumehood.sandbox import control
 from fumehood.sandbox.remote import wire
 from fumehood.server import projects, runs, sandboxes, uploads
@@ -69,6 +69,14 @@ def node_app(host: Host) -> FastAPI:
     @api.route("POST /sandboxes/{id}/test", "run", body=Assignment, gives=RunResult)
     async def run_test(ask: Ask) -> RunResult:
         return await suites.carry_out(ask.hosted().box, ask.body)
+
+    @api.route("DELETE /runs/{run}/project", "run")
+    async def drop_project(ask: Ask) -> None:
+        await host.archive.drop_changes(runs.own_run(ask).id)
+
+    @api.route("POST /erase", "run", body=Erasure)
+    async def erase_tenant(ask: Ask) -> None:
+        await host.erase(ask.tenant, ask.body.stamp)
 
     for part in (sandboxes, projects, runs):
         part.add_routes(api)

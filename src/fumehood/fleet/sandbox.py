@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import os
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from fumehood.errors import FumehoodError, RecordError, SandboxError, UsageError
+from fumehood.errors import FumehoodError, PolicyError, RecordError, SandboxError, UsageError
 from fumehood.fleet import cluster, stock
 from fumehood.fleet.custody import Custody
 from fumehood.fleet.link import Line, Link, NodeLostError
@@ -21,6 +22,7 @@ from fumehood.record.tenants import OWNER
 from fumehood.sandbox import asynchronous, options
 from fumehood.sandbox.bridge import on_loop
 from fumehood.sandbox.control import STOPPED
+from fumehood.sandbox.erasure import fleets_of
 from fumehood.sandbox.files import StrPath
 from fumehood.sandbox.options import Options
 from fumehood.sandbox.remote import proxy, wire
@@ -31,6 +33,7 @@ from fumehood.saved.snapshots import Snapshot
 from fumehood.saved.templates import Name
 from fumehood.server.runs import RunInfo
 from fumehood.threads import offload
+from fumehood.workspace.copy import _secret_files
 
 if TYPE_CHECKING:
     from fumehood.fleet.owner import Fleet
@@ -48,6 +51,12 @@ def _check(policy: Policy, flags: Options, *, has_project: bool) -> None:
             "a node gets a copy of the project, in an empty workspace; "
             "leave out snapshot and the workspace's mode, or the project"
         )
+    for mount in policy.workspace.mounts:  # the node may be this machine, and is not told of these files
+        source = os.path.realpath(policy.path(mount.source))
+        if any(Path(file).is_relative_to(source) for file in _secret_files(policy)):
+            raise PolicyError(
+                f"the mount {source} holds a secret's file, which no sandbox may see; mount another"
+            )
     if policy.template and not (flags.get("template") or flags.get("snapshot")):
         raise UsageError(
             "a node does not build a template; run `fumehood template build`, and pass template=NAME"
@@ -77,6 +86,7 @@ class FleetSandbox(RemoteSandbox):
         self._template: Name | None = None
         self._following: asyncio.Task[None] | None = None
         self._join(proxy.Line(self.connection, whole), workspace)
+        self._keeping.tenant, self._keeping.is_on_fleet = self.tenant, True
 
     def _ticket(self, link: Link, custody: Custody) -> bytes:
         settings, given, fleet = self._settings, dict(self._flags), self._fleet
@@ -101,6 +111,8 @@ class FleetSandbox(RemoteSandbox):
         return sendable(msgspec.to_builtins(ticket, enc_hook=os.fspath))
 
     def _prepare(self) -> Custody:
+        (used := fleets_of(self._fleet.store, self.tenant)).mkdir(parents=True, exist_ok=True)
+        (used / self._fleet.address).touch()
         if name := self._flags.get("template"):
             self._template = stock.put_template(self._fleet.shelf, self._fleet.store.home, name)
         folder = self._keeping.folder and os.path.realpath(self._keeping.folder)
@@ -124,7 +136,7 @@ class FleetSandbox(RemoteSandbox):
             self._line.id = first.run.id
             keep = self.policy.record.keep
             self.shadow = shadow = await offload(
-                Shadow, fleet.store, fleet.shelf, first, keep, custody.secrets.revoke
+                Shadow, fleet.store, fleet.shelf, first, keep, custody.secrets.revoke, self.job.masker
             )
             link.shadows[self.id] = shadow
             held.callback(link.shadows.pop, self.id)

@@ -17,6 +17,7 @@ from fumehood.fleet.shelf import Shelf
 from fumehood.policy.sections import Keep
 from fumehood.record.control import address_in, peer_of
 from fumehood.record.log import Log
+from fumehood.record.masker import Masker
 from fumehood.record.store import Run, Store
 from fumehood.sandbox.runs import LiveRun
 from fumehood.threads import offload
@@ -34,6 +35,7 @@ class Shadow:
         first: Piece,
         keep: Keep,
         revoke: Callable[[], dict[str, str | None]],
+        masker: Masker,
     ) -> None:
         """Blocks."""
         self.revokes = True
@@ -41,6 +43,7 @@ class Shadow:
         self.revoked: dict[str, str | None] = {}
         self.ended, self._moved = asyncio.Event(), asyncio.Event()
         self._store, self._shelf, self._keep, self._revoke = store, shelf, keep, revoke
+        self._masker = masker
         self._news: asyncio.Queue[Piece | NodeLostError] = asyncio.Queue()
         self._live = LiveRun.begin(store, first.run.id)
         self.run = records.take(shelf, store, first)
@@ -87,9 +90,12 @@ class Shadow:
             for piece in records.shelved(self._shelf, self.run.id) if lost else ():
                 self.run = records.take(self._shelf, self._store, piece)
         reasons = (each.get("reason", "") for each in self._store.events(self.run, "run.end"))
+        log = Log(self._store, self.run)
+        log.masker = self._masker
         if self.revokes and (self.is_stopping or any(each.startswith(_STOPPED) for each in reasons)):
             self.revoked = self._revoke()
-        log = Log(self._store, self.run)
+        if self.revoked:
+            records.note_revocations(self._shelf, log, self.revoked)
         self._live.end(log, "killed", self._keep, reason=str(lost or "its record could not be copied"))
 
     async def _serve(self, line: Line, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -13,10 +13,11 @@ from obstore.exceptions import BaseError
 from obstore.store import LocalStore, S3Store
 
 from fumehood.errors import RecordError, UsageError
-from fumehood.record.home import building, flush
+from fumehood.record.home import building, flush, remove_tree
 from fumehood.text import one_line
 
 VARIABLE = "FUMEHOOD_FLEET_STORE"
+_PARTS = ("erased", "records", "snapshots", "templates", "tenants")
 # Without one of these, the client would ask the cloud's metadata address.
 _CREDENTIALS = (
     "AWS_ACCESS_KEY_ID",
@@ -46,7 +47,7 @@ class Shelf:
         elif os.path.isabs(place):
             with self._reported():
                 os.makedirs(place, 0o700, exist_ok=True)
-                for part in ("records", "snapshots", "templates"):  # a mount point may be open to all
+                for part in _PARTS:  # a mount point may be open to all
                     os.makedirs(f"{place}/{part}", 0o700, exist_ok=True)
                 self._store = LocalStore(place)
         else:
@@ -87,6 +88,13 @@ class Shelf:
     def remove(self, key: str) -> None:
         with self._reported(), contextlib.suppress(FileNotFoundError):
             obstore.delete(self._store, key)
+
+    def remove_folder(self, folder: str) -> None:
+        if isinstance(self._store, LocalStore):  # with its name, and any upload that was cut short
+            with self._reported():
+                remove_tree(Path(self.place, folder))
+        for key in self.keys(folder):
+            self.remove(key)
 
     def put_tree(self, key: str, folder: Path, *names: str) -> None:
         with self._reported(), tempfile.NamedTemporaryFile(dir=folder.parents[1], prefix=".") as archive:

@@ -8,7 +8,7 @@ import msgspec
 
 from fumehood.errors import UsageError
 from fumehood.fleet.shelf import Shelf
-from fumehood.record.tenants import check_name
+from fumehood.record.tenants import OWNER, check_name
 from fumehood.sandbox.remote.problems import NotFoundError
 from fumehood.saved import snapshots
 from fumehood.saved.snapshots import Snapshot
@@ -70,8 +70,10 @@ def every_snapshot(shelf: Shelf, tenant: str) -> list[Snapshot]:
     return sorted(found, key=lambda each: -each.created)
 
 
-def get_snapshot(shelf: Shelf, home: Path, tenant: str, name: str) -> str:
-    """Returns its whole id."""
+def get_snapshot(shelf: Shelf, home: Path, tenant: str, name: str, or_owners: bool) -> str:
+    """Returns its whole id. As on one machine, a tenant has the owner's too, unless it is a server's."""
+    if or_owners and not any(each.startswith(name) for each in snapshot_ids(shelf, tenant)):
+        tenant = OWNER
     name = _whole_id(shelf, tenant, name)
     shelf.get_tree(f"snapshots/{tenant}/{name}.tar", folder := home / "snapshots" / tenant / name)
     (folder / _SHARED).touch()

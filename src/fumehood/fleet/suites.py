@@ -6,11 +6,40 @@ from fumehood.agents.models import ModelOptions
 from fumehood.agents.outcome import RunResult
 from fumehood.agents.plan import Plan
 from fumehood.agents.runner import Manner, Runner
-from fumehood.agents.variables import Values
+from fumehood.agents.variables import Values, Variable
 from fumehood.errors import UsageError
 from fumehood.fleet.messages import Assignment
 from fumehood.policy.units import Duration
+from fumehood.record.masker import Masker
 from fumehood.sandbox.asynchronous import AsyncSandbox
+
+
+def _needed(plan: Plan) -> dict[str, Variable]:
+    """A secret keeps its value only if the node gets that anyway, and so must mask it."""
+    variables = plan.values.variables
+    plain = [each.value or "" for each in variables.values() if not each.secret]
+    sent = "\n".join([plan.test, plan.url or "", plan.identity, *(step.text for step in plan.steps), *plain])
+
+    def is_needed(name: str, value: str) -> bool:
+        (masker := Masker()).add(value)
+        return plan.values.secrets[name] in plan.secrets or masker.text(sent) != sent
+
+    return {
+        name: each._replace(value=None)
+        if each.secret and each.value and not is_needed(name, each.value)
+        else each
+        for name, each in variables.items()
+    }
+
+
+def masked(result: RunResult, plan: Plan) -> RunResult:
+    """Of the secrets that the node was not given, in case a page has shown one."""
+    masker = plan.values.masker
+    for name in ("summary", "not_run", "values", "denials"):
+        setattr(result, name, masker.value(getattr(result, name)))
+    for step in result.steps:
+        step.remark = masker.text(step.remark)
+    return result
 
 
 def assignment(plan: Plan, manner: Manner) -> Assignment:
@@ -20,7 +49,7 @@ def assignment(plan: Plan, manner: Manner) -> Assignment:
         plan.title,
         plan.test,
         plan.steps,
-        dict(plan.values.variables),
+        _needed(plan),
         plan.values.secrets,
         plan.url,
         plan.identity,

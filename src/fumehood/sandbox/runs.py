@@ -11,6 +11,7 @@ from fumehood.record.home import remove_tree
 from fumehood.record.locks import Lock
 from fumehood.record.log import Log
 from fumehood.record.store import Status, Store
+from fumehood.sandbox import stranded
 from fumehood.saved import leftovers, named
 from fumehood.workspace import kept
 from fumehood.workspace.copy import final_changes
@@ -52,6 +53,9 @@ class LiveRun:
                 self.store.remove(log.run)
             elif log and log.run.ended is None:
                 self._close_record(log, status, exit_code, reason, private)
+            if log and log.run.project:
+                originals = Originals(self.store.home, log.run.project)
+                stranded.put_aside(self.scratch, self.store.artifacts(log.run.id), originals)
             remove_tree(self.scratch)
         finally:
             self._lock.release()

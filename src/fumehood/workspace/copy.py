@@ -218,6 +218,10 @@ class Workspace:
         return Collector(self.base, tree, self.originals.objects, blobs).collect()
 
 
+def copy_in(scratch: Path) -> Path:
+    return scratch / _COPY
+
+
 def final_changes(home: Path, scratch: Path, artifacts: Path) -> tuple[ChangeSet, bool]:
     """From the scratch folder of a sandbox that has ended; and whether the project has the files already."""
     if not (scratch / _BASE).exists():

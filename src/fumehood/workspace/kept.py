@@ -27,7 +27,8 @@ _MOST_NAMED = 1000  # in the event; the list itself is whole
 
 # In a run's folder.
 FILES, UNDO, _COMMITS, _STATE = "files", "undo", "commits", "state"
-UNREVIEWED = (FILES, _COMMITS, _STATE)  # what a discard removes
+STRANDED = "stranded"
+UNREVIEWED = (FILES, _COMMITS, _STATE, STRANDED)  # what a discard removes
 # In the state folder, while a project is being changed. Its folder is the lock.
 JOURNAL = "applying/journal.json"
 

@@ -2,30 +2,38 @@
 
 import contextlib
 import os
+import sys
 
 from fumehood.fleet import Fleet
 from support.cluster import HERE, Cluster
 from support.ways import server
 
 SUITE = server.SUITE
-CANNOT = server.CANNOT | {  # a node is a server too
+_OF_A_CLIENT = ("a client cannot go above", "the secrets are", "the token fixes", "the client publishes")
+# A node is a server too, but its owner has the whole policy, the secrets and the choice of tenant.
+CANNOT = {reason: names for reason, names in server.CANNOT.items() if not reason.startswith(_OF_A_CLIENT)} | {
+    "a node gets a copy of the project, so there is no direct mode": """
+        gateway/test_secrets.py::test_a_script_that_a_policy_names_is_bound_to_its_content
+        gateway/test_secrets.py::test_a_secrets_file_stays_out_of_the_project[direct]
+        gateway/test_secrets.py::test_env_files[direct*
+    """,
+    "the node chooses the backend": """
+        saved/test_snapshots.py::*[streams*
+    """,
     "a snapshot can leave the store while a sandbox uses its node's copy": """
         saved/test_snapshots.py::test_forks_start_alike_and_share_nothing
     """,
-    "it changes its own process's variables, resolver or cgroups, and the node has its own": """
+    "it changes its own process's PATH, proxy, resolver, code or cgroups, and the node has its own": """
         sandbox/test_everyday_tools.py::test_uv_run
         sandbox/test_everyday_tools.py::test_npm_install
         sandbox/test_everyday_tools.py::test_cargo_build
-        sandbox/test_everyday_tools.py::test_https_from[requests*
         sandbox/test_limits.py::test_the_record_says_what_is_enforced_and_what_is_watched
         sandbox/test_python.py::test_plots_and_tables
-        lookup/test_inspect.py::test_one_call_tells_all_and_is_current_after_each_edit
-        lookup/test_inspect.py::test_a_package_that_was_just_installed_is_known
-        lookup/test_inspect.py::test_mistakes_are_explained_and_a_server_that_was_ended_comes_back
-        lookup/test_tools.py::test_search_and_inspection_come_labelled_as_data
+        lookup/test_inspect.py::test_one_call_tells_all_and_is_current_after_each_edit[pyright*
+        lookup/test_inspect.py::test_one_call_tells_all_and_is_current_after_each_edit[typescript*
+        lookup/test_inspect.py::test_a_package_that_was_just_installed_is_known[pyright*
+        lookup/test_inspect.py::test_a_package_that_was_just_installed_is_known[typescript*
         gateway/test_own_ports.py::test_a_port_that_opens_between_the_decision_and_the_connection
-        gateway/test_secrets.py::test_a_websocket_works_and_is_masked_across_fragments
-        gateway/test_traffic.py::test_websockets
         gateway/test_allowlist.py::test_the_company_proxy_sees_only_what_is_allowed
         gateway/test_allowlist.py::test_a_wrong_proxy_password_is_explained_and_not_shown
         gateway/test_allowlist.py::test_a_name_at_a_private_address_needs_internal
@@ -43,8 +51,10 @@ CANNOT = server.CANNOT | {  # a node is a server too
         saved/test_templates.py::test_a_failed_set_up_says_why_and_stores_nothing
         saved/test_templates.py::test_services_are_ready_at_the_start_after_a_rollback_and_in_a_fork
     """,
-    "it looks in the owner's state folder for what the node and the store have": """
+    "a write is in the store before it is sent, and in the owner's copy a moment later": """
         gateway/test_traffic.py::test_a_write_is_on_record_before_it_is_sent_and_its_outcome_after
+    """,
+    "it looks in the owner's state folder, under the sandbox's id, for what lies elsewhere": """
         saved/test_snapshots.py::test_a_later_snapshot_shares_what_has_not_changed
         workspace/test_changes.py::test_discarding_after_a_conflict_leaves_no_content
     """,
@@ -60,7 +70,11 @@ def arranged():
         if not (address := os.environ.get("FUMEHOOD_TEST_FLEET")):
             cluster = held.enter_context(Cluster())
             flags = ("--sandboxes=1000", "--cpus=64", "--memory=1TiB", "--open-ports=11000-65535")
-            cluster.node(HERE, *flags).wait_for("Ray runtime started")
+            tools = (
+                "env",
+                f"PATH={os.environ['PATH']}:{os.path.dirname(sys.executable)}",
+            )  # `python` and `ty`
+            cluster.node(HERE, *flags, before=tools).wait_for("Ray runtime started")
             address = cluster.address
         fleets = {}  # one for each state folder
 

@@ -141,6 +141,14 @@ def _place(archive: tarfile.TarFile, member: tarfile.TarInfo, copy: Path) -> Non
         os.mkfifo(target)
 
 
+def catch_up(source: IO[bytes], copy: Path, before: set[str]) -> set[str]:
+    """Each delta is against what was sent, so a file that one `before` it wrote may have gone without a word."""
+    written = lay_over(source, copy)
+    for path in before - written:
+        remove(copy, path)
+    return written
+
+
 def lay_over(source: IO[bytes], copy: Path) -> set[str]:
     """Onto the client's private copy, never through a link. Returns the paths written."""
     written = set()

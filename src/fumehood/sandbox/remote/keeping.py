@@ -17,6 +17,7 @@ from fumehood.gateway.boundary import Owner
 from fumehood.gateway.secrets import Secrets
 from fumehood.record.sightings import Sighting
 from fumehood.record.store import Status
+from fumehood.record.tenants import OWNER
 from fumehood.sandbox.remote.mirror import Mirror
 from fumehood.sandbox.remote.process import PIECE
 from fumehood.sandbox.remote.proxy import Line
@@ -33,6 +34,8 @@ class Keeping:
         self.secrets: Secrets | None = (
             None  # if they are read already: a command may issue a new key each time
         )
+        self.tenant = OWNER
+        self.is_on_fleet = False  # whose store keeps the changes that this process does not live to fetch
         self.mirror: Mirror | None = None
         self._line = line
         self._turn = asyncio.Lock()
@@ -43,7 +46,13 @@ class Keeping:
     def _begin(self) -> Mirror:
         line = self._line
         self.mirror = self.mirror or Mirror(
-            line.policy, self._owner, self.folder, str(line.connection.url), line.id, self.secrets
+            line.policy,
+            self._owner,
+            self.folder,
+            str(line.connection.url),
+            line.id,
+            self.secrets,
+            self.tenant,
         )
         return self.mirror
 
@@ -63,6 +72,8 @@ class Keeping:
                     "PUT", f"/sandboxes/{self._line.id}/project?{query}", chunks()
                 )
             self._is_sent = True
+            if self.is_on_fleet:
+                await offload(mirror.await_changes)
 
     async def _receive(self, path: str, target: IO[bytes]) -> None:
         most = self._line.policy.limits.disk
@@ -77,6 +88,8 @@ class Keeping:
             await self._receive(f"/runs/{self._line.id}/project", archive)
             archive.seek(0)
             await offload(mirror.take, archive)
+        if self.is_on_fleet:
+            await offload(mirror.await_changes)
 
     async def changes(self) -> Changes:
         async with self._turn:
@@ -97,6 +110,7 @@ class Keeping:
                 await self._catch_up(self.mirror)
                 seen = await line.connection.ask("GET", f"/runs/{line.id}/sightings", kind=list[Sighting])
                 await offload(self.mirror.note, seen)
+                await offload(self.mirror.have_changes)
             status: Status = "finished" if is_closed else "stopped" if self._is_sent else "failed"
             if isinstance(error, LimitError):
                 status = "timeout" if error.limit == "timeout" else "limit"

@@ -20,13 +20,14 @@ from fumehood.record.log import Log
 from fumehood.record.masker import Masker
 from fumehood.record.sightings import Sighting
 from fumehood.record.store import Status
+from fumehood.sandbox import stranded
 from fumehood.sandbox.changes import _report
 from fumehood.sandbox.remote import delta
 from fumehood.sandbox.results import Changes
 from fumehood.sandbox.runs import LiveRun, open_store
 from fumehood.text import one_line
 from fumehood.workspace.copy import Workspace
-from fumehood.workspace.kept import Kept, beside
+from fumehood.workspace.kept import Kept, beside, mask
 from fumehood.workspace.project import check_project
 
 
@@ -41,21 +42,24 @@ class Mirror:
         server: str,
         remote_run: str,
         secrets: Secrets | None,
+        tenant: str,
     ) -> None:
         store = open_store()
         project = None if folder is None else check_project(folder, store.home)
         self.run = run = LiveRun.begin(store, beside(remote_run) if store.get(remote_run) else remote_run)
         self._policy = policy
         self._added: set[str] = set()
+        self._masker = masker = secrets._masker if secrets else Masker()
         try:
             self.workspace = workspace = Workspace(policy, project, store.home, run.scratch, surveyed=True)
             if project:
                 workspace.plan(
-                    secrets or Secrets(policy, HostCommands(policy, project, []), Masker(), owner.secrets),
+                    secrets or Secrets(policy, HostCommands(policy, project, []), masker, owner.secrets),
                     None,
                 )
                 workspace.fill(run.id, None)
-            self._log = Log(store, store.create(run.id, f"on {server}", project))
+            self._log = Log(store, store.create(run.id, f"on {server}", project, tenant))
+            self._log.masker = masker
         except BaseException:
             run.end(None, "failed", None)
             raise
@@ -103,15 +107,19 @@ class Mirror:
             ) from None
 
     def take(self, source: IO[bytes]) -> None:
-        """Each delta is against what was sent, so a file of the last one may have gone without a word."""
-        written = delta.lay_over(source, self.workspace.copy)
-        for path in self._added - written:
-            delta.remove(self.workspace.copy, path)
-        self._added = written
+        self._added = delta.catch_up(source, self.workspace.copy, self._added)
+
+    def await_changes(self) -> None:
+        """If the run ends before `have_changes`, its copy is kept for them."""
+        stranded.await_changes(self.run.scratch, self._added)
+
+    def have_changes(self) -> None:
+        stranded.have_changes(self.run.scratch)
 
     def so_far(self) -> Changes:
         with tempfile.TemporaryDirectory(dir=self.run.scratch) as blobs:
-            return _report(self.workspace.changes(Path(blobs), None), Path(blobs), self.workspace.path)
+            mask(changes := self.workspace.changes(Path(blobs), None), Path(blobs), self._masker)
+            return _report(changes, Path(blobs), self.workspace.path)
 
     def download_folder(self) -> Path:
         (folder := self.run.store.artifacts(self.run.id) / "downloads").mkdir(parents=True, exist_ok=True)

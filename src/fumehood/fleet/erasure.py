@@ -1,0 +1,44 @@
+"""Erases a tenant from the shelf, and from a node. Every function blocks."""
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+
+from fumehood.fleet import stock
+from fumehood.fleet.shelf import Shelf
+from fumehood.record.store import Store
+from fumehood.sandbox.erasure import erase_here
+
+
+def _notice(tenant: str) -> str:
+    """Where the shelf tells the nodes that were away, and where each keeps the last notice that it has obeyed."""
+    return f"erased/{hashlib.sha256(tenant.encode()).hexdigest()}"
+
+
+def on_shelf(shelf: Shelf, tenant: str, stamp: str) -> dict[str, int]:
+    shelf.put(_notice(tenant), stamp.encode())
+    runs = [Path(key).name for key in shelf.keys(f"tenants/{tenant}")]
+    snapshots = stock.snapshot_ids(shelf, tenant)
+    for run in runs:
+        shelf.remove_folder(f"records/{run}")
+    shelf.remove_folder(f"snapshots/{tenant}")
+    shelf.remove_folder(f"tenants/{tenant}")  # last, so that a second try finds what the first has left
+    return {"run": len(runs), "snapshot": len(snapshots)}
+
+
+def on_node(store: Store, tenant: str, stamp: str) -> None:
+    erase_here(store, tenant, force=True)
+    (obeyed := store.home / _notice(tenant)).parent.mkdir(exist_ok=True)
+    obeyed.write_text(stamp)
+
+
+def catch_up(shelf: Shelf, store: Store) -> None:
+    """Before a node takes its first sandbox."""
+    tenants = {run.tenant for run in store.runs()}
+    with contextlib.suppress(FileNotFoundError):
+        tenants |= set(os.listdir(store.home / "snapshots"))
+    for tenant in tenants:
+        obeyed = store.home / _notice(tenant)
+        if (stamp := shelf.get(_notice(tenant))) and not (obeyed.exists() and obeyed.read_bytes() == stamp):
+            on_node(store, tenant, stamp.decode())
