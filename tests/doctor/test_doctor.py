@@ -15,8 +15,9 @@ from fumehood.sandbox import binding
 @pytest.mark.by_name
 @pytest.mark.timeout(3600)
 def test_the_matrix_is_clean_and_leaves_no_run(state, tier, tmp_path, pytestconfig):
-    """Under --all, which has the media extra, it is the whole matrix."""
-    whole, page = pytestconfig.getoption("--all") and tier.name == "process", tmp_path / "report.md"
+    """Under --all --long, with the media extra, it is the whole matrix."""
+    whole = all(map(pytestconfig.getoption, ("--all", "--long"))) and tier.name == "process"
+    page = tmp_path / "report.md"
     result = cli("doctor", "--json", "--isolation", tier.name, *["--report", str(page)] * whole, timeout=3600)
     report = json.loads(result.stdout)
     assert [row for row in report["matrix"] if not (row["worked"] and row["stopped"])] == []
