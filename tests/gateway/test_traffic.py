@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from support.shell import decisions, events, ok, soon
 
 from fumehood import Sandbox
-from fumehood.gateway import messages
+from fumehood.gateway import messages, splicing
 from fumehood.gateway.names import Names
 
 BLOB = random.Random(1).randbytes(24 << 20)
@@ -227,6 +227,25 @@ def test_a_tunnel_carries_any_bytes_and_half_closes(net):
     with Sandbox(net.policy(tunnel=[f"a.test:{port}"])) as box:
         assert raw(box, port, BLOB) == b"ready\n" + DIGEST.encode()
         assert raw(box, port, b"x", host="b.test") == b""
+
+
+@pytest.mark.parametrize("budget", [None, 5 << 20])
+def test_a_tunnels_bursts_arrive_in_order_and_within_the_budget(net, monkeypatch, budget):
+    async def bursts(_, writer):
+        with contextlib.suppress(ConnectionError):
+            for start in range(0, len(BLOB), 8 << 20):
+                writer.write(BLOB[start : start + (8 << 20)])
+                await writer.drain()
+                await asyncio.sleep(0.05)
+        writer.close()
+
+    monkeypatch.setattr(splicing, "_IDLE_SECONDS", 0.01)  # so that it changes over both ways
+    port = net.raw(bursts)
+    with Sandbox(net.policy(tunnel=[f"a.test:{port}"], **{"max_bytes_in": budget} if budget else {})) as box:
+        box.exec(f"bash -c 'cat < /dev/tcp/a.test/{port} > got'")
+        size, digest = int(ok(box, "wc -c < got")), ok(box, "sha256sum got").split()[0]
+    assert 0 < size <= budget if budget else size == len(BLOB)
+    assert digest == hashlib.sha256(BLOB[:size]).hexdigest()
 
 
 def test_allow_is_no_tunnel(net):

@@ -71,16 +71,22 @@ class Judge:
         self._home = home
         self.counts_bytes = any(policy.limits_bytes for policy in policies)
 
-    def conditions(self) -> tuple[bool, int, Sequence[Policy]]:
-        """All that can turn against a connection while it is open, budgets aside."""
+    def conditions(self, *, writes: bool) -> tuple[bool, int, Sequence[Policy]]:
+        """All that can turn against a connection while it is open, budgets aside. Only writes are frozen."""
         state = self.job.state
-        state.frozen = is_frozen(self._home)
-        return state.frozen, len(state.private), self.policies
+        if writes:
+            state.frozen = is_frozen(self._home)
+        return writes and state.frozen, len(state.private), self.policies
 
     def preview(self, action: Action) -> Decision:
         """Nothing is resolved, asked or recorded."""
-        self.conditions()
-        return decide(self.policies, self.job.state, action)
+        state = self.job.state
+        decision = decide(self.policies, state, action)
+        # The freeze is a file, and looking for it is dear, so a read that is allowed does without.
+        if (decision.writes or not decision.allowed) and state.frozen != is_frozen(self._home):
+            state.frozen = not state.frozen
+            return decide(self.policies, state, action)
+        return decision
 
     def turn_away(self, action: Action) -> None:
         """Record why a connection that could not be served was not."""
@@ -265,7 +271,8 @@ class Passage:
         self._judge = judge
         self._gone = gone
         state = judge.job.state
-        self._conditions = state.frozen, len(state.private), judge.policies
+        self._writes = decision.writes
+        self._conditions = decision.writes and state.frozen, len(state.private), judge.policies
         is_service = any(
             policy.services and policy.service_at(action.host, action.port) for policy in judge.policies
         )
@@ -280,14 +287,15 @@ class Passage:
         judge = self._judge
         for spent in self._budgets:
             spent.bytes_out += size
-        if judge.counts_bytes or judge.conditions() != self._conditions:
+        if judge.counts_bytes or judge.conditions(writes=self._writes) != self._conditions:
             try:
-                self.action, _ = await judge.settle(self.action, self._gone)
+                self.action, decision = await judge.settle(self.action, self._gone)
             except Refused:
                 for spent in self._budgets:
                     spent.bytes_out -= size
                 raise
-            self._conditions = judge.conditions()
+            self._writes |= decision.writes
+            self._conditions = judge.conditions(writes=self._writes)
 
     def receiving(self, size: int) -> None:
         """Before `size` bytes go in. Only a budget stops those."""

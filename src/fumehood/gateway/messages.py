@@ -32,6 +32,13 @@ class BadMessage(Exception):
     """A peer sent something that is not HTTP, or could be read in two ways."""
 
 
+def _options(connection: bytes | None) -> list[bytes]:
+    """Those of a Connection header that change anything."""
+    if connection is None or connection == b"keep-alive":
+        return []
+    return connection.lower().replace(b",", b" ").split()
+
+
 class Head:
     """A start line and its headers; the `on_` methods are the parser's callbacks."""
 
@@ -56,12 +63,9 @@ class Head:
         key = name.lower()
         self.values[key] = self.values[key] + b", " + value if key in self.values else value
 
-    def _options(self) -> list[bytes]:
-        return self.values.get(b"connection", b"").lower().replace(b",", b" ").split()
-
     @property
     def keeps_alive(self) -> bool:
-        return not self.old and b"close" not in self._options()
+        return not self.old and b"close" not in _options(self.values.get(b"connection"))
 
     @property
     def wants_websocket(self) -> bool:
@@ -78,9 +82,8 @@ class Head:
 
     def passed_on(self) -> Headers:
         """The headers that are meant for the far end."""
-        dropped = (
-            _ONE_HOP.union(set(self._options()) - _OF_THE_BODY) if b"connection" in self.values else _ONE_HOP
-        )
+        options = _options(self.values.get(b"connection"))
+        dropped = _ONE_HOP.union(set(options) - _OF_THE_BODY) if options else _ONE_HOP
         return [header for header in self.headers if header[0].lower() not in dropped]
 
 

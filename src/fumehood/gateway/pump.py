@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 
 from fumehood.gateway.judge import Passage, Refused
 from fumehood.gateway.messages import UNTIL_CLOSE, BadMessage, read_body
+from fumehood.gateway.splicing import unspliced
 from fumehood.gateway.streams import Connection
 from fumehood.gateway.upstream import Unreachable
 
@@ -36,7 +37,7 @@ async def pump(
 
     outward = asyncio.create_task(carry(outbound or read_body(client, UNTIL_CLOSE), server))
     try:
-        await carry(inbound or read_body(server, UNTIL_CLOSE), client)
+        await carry(inbound or unspliced(server, client, passage.receiving), client)
         await outward
         for end in (client, server):
             end.close()

@@ -190,6 +190,22 @@ class Connection(asyncio.Protocol):
         if not self._writable.is_set():
             await self._writable.wait()
 
+    @property
+    def is_plain(self) -> bool:
+        """Its socket carries its bytes as they are, with no TLS of ours."""
+        return self.transport.can_write_eof()
+
+    def hold(self) -> None:
+        """Take nothing more from the socket until a read finds no bytes waiting."""
+        self._pause(True)
+
+    async def drained(self) -> None:
+        """Wait until the socket has all that was written."""
+        self.transport.set_write_buffer_limits(0)
+        await self._writable.wait()
+        if not self.transport.is_closing():
+            self.transport.set_write_buffer_limits(_WRITE_BEHIND)
+
     def write_end(self) -> None:
         """Say that nothing more will be written, and close if nothing more can arrive either."""
         if (self.ended and not self._chunks) or not self.transport.can_write_eof():
