@@ -31,7 +31,7 @@ from table import Row, figure
 from fumehood import Policy, Pool, Sandbox
 
 FUMEHOOD = Path(sys.executable).with_name("fumehood")
-REQUESTS, IDLE = 16000, 200
+REQUESTS, IDLE = 8000, 200
 
 
 def srt_library(stage, mode, count):
@@ -114,6 +114,9 @@ def through_each(stage, script, *, inspect):
                 "CURL_CA_BUNDLE": f"{Path.home()}/.mitmproxy/mitmproxy-ca-cert.pem",
             }
             seconds["mitmproxy"] = median(lambda: output("bash", "-c", script, env=os.environ | env))
+        with running(sys.executable, HERE / "bare_relay.py", stage.folder, "8443", port=8443):
+            relayed = script.replace("curl -s", f"curl -s --connect-to {HOST}:443::8443")
+            seconds["bare relay"] = median(lambda: output("bash", "-c", relayed, env=direct))
     Path("ca.pem").unlink()
     return seconds
 
@@ -121,7 +124,8 @@ def through_each(stage, script, *, inspect):
 def report_rates(row, work, unit, amount, seconds, aims):
     """`aims` is by peer, where None stands for the best."""
     rates = {name: amount / each for name, each in seconds.items()}
-    ours, others = rates.pop("fumehood"), {"no sandbox": rates.pop("no sandbox")}
+    ours = rates.pop("fumehood")
+    others = {name: rates.pop(name) for name in ("bare relay", "no sandbox") if name in rates}
     for peer, aim in aims.items():
         row.compare(work, unit, ours, rates, aim, against=peer, others=others, more_is_better=True)
 
