@@ -125,6 +125,16 @@ def test_an_agent_that_does_not_finish(project, state, model, then, options, sta
     )
 
 
+def test_the_project_reaches_a_hosted_model_only_if_the_owner_chose_that(project, state, model):
+    name, checks = model.use("anthropic"), {"verify": CHECK, "baseline": False}
+    model.says("Done.")
+    result = run_task("Count to two", **checks)
+    assert (result.status, f"--model {name}" in result.summary, model.asked) == ("error", True, [])
+    run_task("Count to two", model=name, **checks)
+    run_task("Count to two", Policy(workspace={"private": False}), **checks)
+    assert len(model.asked) == 2
+
+
 def test_an_agent_that_takes_too_long_gets_exit_code_3(project, state, agent):
     assert run_task("Wait", verify=CHECK, model=agent("sleep 100"), timeout=0.3).exit_code == 3
 

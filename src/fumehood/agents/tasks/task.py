@@ -18,7 +18,7 @@ from fumehood.agents.tasks.order import Order, TaskOptions, Worker, order_of
 from fumehood.agents.tasks.result import TaskResult
 from fumehood.agents.tasks.verdict import Examiner, denial
 from fumehood.errors import FumehoodError, LimitError, ModelError, UsageError
-from fumehood.policy.actions import Spent
+from fumehood.policy.actions import WORKSPACE_SOURCE, Spent
 from fumehood.policy.model import Policy
 from fumehood.record.log import Log
 from fumehood.record.refusals import refusals_of
@@ -96,6 +96,8 @@ class _Task(Bound):
 
     async def _outside(self, box: AsyncSandbox, prompt: str) -> str:
         manner, result = self._order.manner, self._result
+        if self._order.policy.workspace.private is not False:  # the model reads the project's files
+            box.job.state.nearby.add(WORKSPACE_SOURCE)
         async with Mind(box, context=_LOCAL_CONTEXT, on_choice=manner.on_choice, **manner.model) as mind:
             result.agent = str(await mind.choice())
             await offload(
