@@ -134,7 +134,10 @@ class Payload:
         """A form's names, not yet decoded."""
         found = [match[1] for match in itertools.islice(re.finditer(name, self.body), _MOST_FIELDS + 1)]
         if len(found) > _MOST_FIELDS or sum(map(len, found)) > _LONGEST_NAMES:
-            raise Ambiguous(f"its form has over {_MOST_FIELDS:,} parts, or their names are too long")
+            raise Ambiguous(
+                f"its form has over {_MOST_FIELDS:,} parts, or their names are too long; "
+                "if it is no form, give its Content-Type"
+            )
         return {each.decode("latin-1") for each in found}
 
     def _body_names(self) -> list[str]:
