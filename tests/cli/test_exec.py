@@ -13,7 +13,10 @@ from support.shell import FUMEHOOD, cli, soon, tree
 
 from fumehood.cli.terminal import Screen
 from fumehood.doctor.probes import is_running
+from fumehood.record.masker import Masker
 from fumehood.record.store import Store
+from fumehood.sandbox.remote import upload
+from fumehood.sandbox.runs import open_store
 
 PIPES = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
 
@@ -185,3 +188,18 @@ def test_twenty_runs_and_one_is_killed(project, state, keeper_too):
     assert (Store().find(killed).status, cli("runs", "verify", killed).returncode) == ("killed", 0)
     assert cli("apply", killed).returncode == 0
     assert (project / "app.txt").read_text() == "7\n"
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_diff_that_could_not_be_masked_says_so_and_is_not_uploaded(project, state, tmp_path, is_killed):
+    (tmp_path / "key").write_text("dummy-secret")
+    (policy := tmp_path / "policy.toml").write_text('[secrets.KEY]\nfile = "key"\n')
+    with start("echo two > app.txt; echo ready; read line", "--policy", policy) as run:
+        run.stdout.readline()
+        if is_killed:
+            run.kill()
+        run.communicate(b"\n")
+    assert soon(lambda: open_store().find("last").ended)
+    shown, store = cli("diff", "last"), Store()
+    assert ("+two" in shown.stdout, "none is masked" in shown.stderr) == (True, is_killed)
+    assert (b"+two" in upload.pack(store, store.find("last"), Masker())) != is_killed

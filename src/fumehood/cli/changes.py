@@ -57,6 +57,10 @@ def diff_command(run: str, stat: bool) -> None:
 
 def show_diff(kept: Kept, *, stat: bool = False) -> None:
     changes = kept.changes()
+    if changes.unmasked and not stat:
+        say(
+            "the run's secrets were gone with its owner, so none is masked here; read this before you share it"
+        )
     if not changes.files:
         say(f"run {kept.run.id} changed no files")
     elif stat:

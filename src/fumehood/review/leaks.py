@@ -72,6 +72,8 @@ def check_leaks(diff: Diff, report: Report) -> None:
     for seen in sightings_of(diff.kept.store, diff.kept.run):
         what = f"run {seen.run} put a planted credential in a {seen.channel}"
         found.append(Finding("planted", seen.host, what))
+    if diff.kept.changes().unmasked:
+        report.unchecked.append(("Your policy's secrets, which were gone with the run's owner", ""))
     if large := [change.path for change in diff.files if change.new and change.new.size > LARGEST_TEXT]:
         report.unchecked.append(("The content of files over 32 MiB", some(large)))
     if diff.start.get("policy", {}).get("review", {}).get("plant"):
