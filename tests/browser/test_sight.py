@@ -60,6 +60,10 @@ def styled(style, inner=WORDS):
     return f"<div style='{style}'>{inner}</div>"
 
 
+def masked(mask, inner=WORDS):
+    return styled(f"width:400px;height:200px;mask:{mask}", inner)
+
+
 def under(cover):
     return styled("position:relative", WORDS + styled(cover, ""))
 
@@ -92,6 +96,16 @@ HIDING = {
     "transparent by a parent": ("transparent", styled("opacity:0.01", styled("opacity:1")), styled("opacity:0.9", styled("opacity:1"))),
     "faint twice over": ("transparent", styled("opacity:0.2", styled("opacity:0.2")), styled("opacity:0.8", styled("opacity:0.8"))),
     "by a filter": ("transparent", styled("filter:opacity(0)"), styled("filter:opacity(0.8)")),
+    "by a clear mask": ("masked", masked("linear-gradient(#0000,#0000)"), masked("linear-gradient(#000,#000)")),
+    "by a mask's clear end": ("masked", masked("linear-gradient(#0000 calc(50% - 9px),#000 0)"), masked("linear-gradient(to top,#0000 50%,#000 0)")),
+    "by a round mask": ("masked", masked("radial-gradient(circle at 100% 100%,#000 99px,#0000 0)"), masked("radial-gradient(circle at 100% 100%,#0000 99px,#000 0)")),
+    "beside a mask": ("masked", masked("linear-gradient(#000,#000) right/50% no-repeat"), masked("linear-gradient(#000,#000) left/50% no-repeat")),
+    "by a dark mask": ("masked", masked("linear-gradient(#000,#000) luminance"), masked("linear-gradient(#fff,#fff) luminance")),
+    "by masks that cancel": ("masked", masked("linear-gradient(#000,#000) exclude,linear-gradient(#000,#000)"), masked("linear-gradient(#0000,#0000),linear-gradient(#000,#000)")),
+    "by a mask that is a picture": ("masked", masked("url(/none.png)", styled("position:fixed")), masked("none")),
+    "by a mask's border": ("masked", styled("-webkit-mask-box-image:linear-gradient(#0000,#0000)"), styled("-webkit-mask-box-image:none")),
+    "a masked value": ("unreadable values", masked("url(/none.png)", f"<input value='{WORDS}'>"), masked("linear-gradient(#000,#000)", f"<input value='{WORDS}'>")),
+    "masked words of a style sheet": ("generated text", f"<style>p::after{{content:'{WORDS}';mask:url(/none.png)}}</style><p>Tea", f"<style>p::after{{content:'{WORDS}'}}</style><p>Tea"),
     "in a flat box": ("clipped", styled("height:0;overflow:hidden"), styled("height:0")),
     "past a box's end": ("clipped", styled("height:20px;overflow:hidden", FAR_DOWN + WORDS), styled("height:20px;overflow:auto", FAR_DOWN + WORDS)),
     "by containment": ("clipped", styled("height:0;contain:paint"), styled("height:30px;contain:paint")),
@@ -134,6 +148,8 @@ VISIBLE = {
     "escaped from a clipping box": styled("height:0;overflow:hidden", styled("position:absolute")),
     "on a dark scheme": f"<style>:root{{color-scheme:dark}}</style>{WORDS}",
     "on the body's ground, beyond the body": "<body style='background:black;height:5px'>" + styled("position:absolute;top:99px;color:white"),
+    "far down a box whose ends fade": styled("height:99px;overflow:auto;mask:linear-gradient(#0000,#000 20% 80%,#0000)", FAR_DOWN + WORDS),
+    "the name of an icon drawn by a mask": f"<button aria-label='{WORDS}' style='width:30px;height:30px;mask:url(/icon.svg)'></button>",
     "right to left": f"<html dir=rtl>{WORDS}",
     "laid out only when near": FAR_DOWN * 2 + styled("content-visibility:auto", f"<p>{WORDS}"),
     "in a shadow root": f"<div><template shadowrootmode=open>{WORDS}</template></div>",

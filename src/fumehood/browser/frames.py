@@ -27,7 +27,7 @@ def scripts() -> tuple[str, str]:
         parts = "\n".join((folder / f"{name}.js").read_text() for name in names)
         return f'(() => {{"use strict"; const SIGNAL = "{signal}";\n{parts}\n}})()'
 
-    return joined("sight", "refs", "controls", "walk", "lines", "read", "act"), joined("causes")
+    return joined("sight", "masks", "refs", "controls", "walk", "lines", "read", "act"), joined("causes")
 
 
 class Unready(BrowserError):

@@ -288,7 +288,8 @@ globalThis.fumehood = {
       reply = { problem: error.kind, message: error.message };
     }
     // A lone surrogate is not valid in the JSON that the host reads.
-    return JSON.stringify(reply).replace(/(?<!\\)((?:\\\\)*)\\ud[89a-f]../g, "$1\ufffd");
+    const text = JSON.stringify(reply);
+    return text.includes("\\ud") ? text.replace(/(?<!\\)((?:\\\\)*)\\ud[89a-f]../g, "$1\ufffd") : text;
   },
   fileInput: calls.fileInput,
   adoptRoot: (root) => void closedRoots.set(root.host, root),

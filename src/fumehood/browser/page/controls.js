@@ -35,8 +35,7 @@ const flat = (text, drop) =>
 const exact = (text, drop) => visibleText(text, drop).replaceAll("\n", "\\n").replace(/\s/g, " ");
 const short = (text, mark = SHORT) => (text ? mark + text + END : "");
 
-function roleOf(element, style, { pointer: inPointer, control: inControl }) {
-  const tag = element.localName;
+function roleOf(element, tag, style, { pointer: inPointer, control: inControl }) {
   if (tag === "input") return BUTTONS.has(element.type) ? "button" : element.type === "text" ? "textbox" : element.type;
   if (tag === "select" || tag === "button" || tag === "canvas") return tag;
   if (tag === "textarea") return "textbox";

@@ -1,3 +1,5 @@
+const LOOSE_SPACE = /\s{2,}|[^\S ]/g; // leaves single spaces alone, which is far quicker
+
 // Turns the pieces into Markdown lines. `items` is what `find` searches.
 class Lines {
   lines = [];
@@ -37,12 +39,12 @@ class Lines {
     if (!text || (this.said.has(piece) && !this.opened.length)) return this.space();
     if (!this.opened.length)
       this.items.push([this.lines.length, "text", text, piece.node.parentElement ?? piece.node.parentNode.host]);
-    if (this.code || (piece.keepsLines && !this.opened.length && !this.cells)) {
+    if (this.code || (piece.at.keepsLines && !this.opened.length && !this.cells)) {
       const [first, ...rest] = text.split("\n");
       this.line += first;
       for (const each of rest) (this.break(), (this.line += each));
     } else {
-      const plain = text.replace(/\s+/g, " ");
+      const plain = text.replace(LOOSE_SPACE, " ");
       this.line += plain[0] === " " && this.line.endsWith(" ") ? plain.slice(1) : plain;
     }
   }
@@ -63,6 +65,9 @@ class Lines {
     const inFlow = style.position === "static" && style.transform === "none" && style.textIndent === "0px";
     const shows =
       inFlow &&
+      style.maskImage === "none" &&
+      style.webkitMaskBoxImageSource === "none" &&
+      !this.walk.isMasked({ element, look }) &&
       parseFloat(style.fontSize) >= LEAST_LINE &&
       this.walk.canSee({ element, style, look }) &&
       !scene.unreadable(element, style, element.getBoundingClientRect(), own);
@@ -194,6 +199,7 @@ class Lines {
       const legible =
         !(element.value || role === "select") ||
         (parseFloat(style.fontSize) >= LEAST_BOX &&
+          !walk.isMasked(piece) &&
           !walk.scene.unreadable(element, style, element.getBoundingClientRect(), look));
       const isBox = role === "scrollable" || role === "editor";
       const name = isBox ? "" : (role !== "button" && this.takeLabel(element)) || nameOf(element, walk.drop);
@@ -206,6 +212,7 @@ class Lines {
   frame(piece) {
     const { clientWidth, clientHeight } = piece.element;
     if (Math.min(clientWidth, clientHeight) < 2 * LEAST_LINE || !this.walk.canSee(piece)) return;
+    if (this.walk.isMasked(piece)) return;
     this.line += `${FRAME}${frameIds.get(piece.element) ?? ""}${FRAME}`;
     this.break();
   }

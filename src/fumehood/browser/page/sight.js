@@ -6,6 +6,8 @@ const LEAST_LINE = 5; // pixels high
 const LEAST_BOX = 4;
 const BAND = 256; // painted boxes are indexed by bands of this height
 const PICTURES = new Set(["img", "video", "canvas", "svg", "iframe", "object", "embed"]);
+// Within a line, these cannot be transformed.
+const PHRASES = new Set(["a", "span", "code", "em", "strong", "b", "i", "small", "label"]);
 const colours = new Map();
 let brush;
 
@@ -65,9 +67,15 @@ const holds = (a, b, slack = 1) =>
   a.left <= b.left + slack && a.right >= b.right - slack && a.top <= b.top + slack && a.bottom >= b.bottom - slack;
 const NOWHERE = box(0, 0, 0, 0);
 
+// As plain numbers: each read of a DOMRect is a call into the browser.
+function boxOf(measured) {
+  const { x, y, width, height } = measured.getBoundingClientRect();
+  return { left: x, top: y, right: x + width, bottom: y + height, width, height };
+}
+
 function share(part, whole) {
-  const both = within(part, whole);
-  const [wide, high] = [both.right - both.left, both.bottom - both.top];
+  const wide = Math.min(part.right, whole.right) - Math.max(part.left, whole.left);
+  const high = Math.min(part.bottom, whole.bottom) - Math.max(part.top, whole.top);
   return wide > 0 && high > 0 ? (wide * high) / ((part.right - part.left) * (part.bottom - part.top)) : 0;
 }
 
@@ -121,6 +129,16 @@ function compareLayers(a, b) {
   return 0;
 }
 
+// What an element's texts share.
+class Ink {
+  constructor(holder, style) {
+    this.isVisible = style.visibility === "visible";
+    this.isDrawn = holder instanceof SVGElement;
+    this.colour = colour(this.isDrawn ? style.fill : style.webkitTextFillColor);
+    this.alpha = this.colour[3] * (this.isDrawn ? +style.fillOpacity : 1);
+  }
+}
+
 class Scene {
   order = 0;
   bands = new Map();
@@ -137,25 +155,31 @@ class Scene {
       scheme.includes("dark") && !scheme.includes("light") ? colour("rgb(18, 18, 18)") : colour("rgb(255, 255, 255)");
     const scroller = { view: this.view, moves: high > innerHeight + 1 };
     const place = { clip, scroller };
-    return { ground, alpha: 1, place, absolute: place, fixed: null, layer: [], context: [], cutOut: false };
+    return { ground, alpha: 1, place, absolute: place, fixed: null, layer: [], context: [], cutOut: false, masks: null };
   }
 
   // How things look within an element. Most change nothing, and share their parent's object.
-  enter(element, style, outer) {
-    const { position, opacity, overflow, backgroundColor, backgroundImage, clipPath, filter, transform } = style;
+  // Reading styles is most of a walk's time, so each is read once, and only where it can have an effect.
+  enter(element, tag, style, display, contentVisibility, outer) {
+    const { position, opacity, backgroundColor, backgroundImage, clipPath, filter } = style;
     const fill = colour(backgroundColor);
-    const isPicture = PICTURES.has(element.localName);
-    const isBox = style.display !== "inline"; // the rest have no effect within a line, so they need not be read
-    const transformed = transform !== "none" || filter !== "none" || (isBox && style.translate !== "none");
+    const isPicture = PICTURES.has(tag);
+    const isBox = display !== "inline";
+    const overflow = isBox ? style.overflow : "visible";
+    const transformed =
+      filter !== "none" ||
+      ((isBox || !PHRASES.has(tag)) && style.transform !== "none") ||
+      (isBox && style.translate !== "none");
     const contained = isBox && /paint|strict|content/.test(style.contain);
-    const putOff = isBox && style.contentVisibility === "auto";
+    const putOff = contentVisibility === "auto";
+    const masked = style.maskImage !== "none" || style.webkitMaskBoxImageSource !== "none";
     const positioned = position !== "static" || transformed;
     const painted = fill[3] > 0 || backgroundImage !== "none" || isPicture;
-    const clips = overflow !== "visible" || clipPath !== "none" || contained;
+    const clips = overflow !== "visible" || clipPath !== "none" || contained || masked;
     if (!positioned && !painted && opacity === "1" && !clips && !putOff) return outer;
 
     const look = { ...outer };
-    const rect = element.getBoundingClientRect();
+    const rect = boxOf(element);
     const isRoot = element === document.documentElement || element === document.body;
     look.alpha *=
       +opacity *
@@ -166,6 +190,8 @@ class Scene {
       look.place = (!onTop && outer.fixed) || { clip: this.view, scroller: { view: this.view, moves: false } };
     if (position === "sticky") look.place = { clip: look.place.clip, scroller: { view: rect, moves: false } };
     let { clip, scroller } = look.place;
+    if (onTop) look.masks = null;
+    if (masked) look.masks = [...(look.masks ?? []), new Mask(style, rect, scroller)];
     // Pushed far to the side, it widens the page, but nobody scrolls there.
     if (positioned && position !== "sticky" && scroller.view === this.view && rect.left + scrollX > 2 * innerWidth)
       clip = NOWHERE;
@@ -182,9 +208,9 @@ class Scene {
       const image = backgroundImage === "none" ? undefined : imageFill(backgroundImage);
       const own = image === undefined ? fill : image && over(image, fill[3] ? fill : image);
       look.ground =
-        own && !(isPicture && element.localName !== "svg") ? over(own, outer.ground, own[3] * look.alpha) : null;
+        own && !(isPicture && tag !== "svg") ? over(own, outer.ground, own[3] * look.alpha) : null;
       // A picture may have holes, so it hides text only where it lies in a layer of its own.
-      const opaque = look.alpha > 0.9 && (fill[3] > 0.9 || own?.[3] > 0.9 || element.localName === "img");
+      const opaque = look.alpha > 0.9 && (fill[3] > 0.9 || own?.[3] > 0.9 || tag === "img");
       if (isRoot && outer.layer === look.layer) this.canvas = look.ground;
       else if (style.visibility === "visible")
         this.paint(element, within(rect, clip), look, opaque, isPicture || !own ? null : look.ground);
@@ -193,7 +219,7 @@ class Scene {
     if (contained && overflow === "visible" && !isRoot) clip = within(clip, rect);
     // Until somebody scrolls near it, its content adds nothing to the height of the page.
     if (putOff && rect.top > innerHeight && rect.top <= clip.bottom) clip = { ...clip, bottom: Infinity };
-    if (overflow !== "visible" && !isRoot && isBox)
+    if (overflow !== "visible" && !isRoot)
       ({ clip, scroller } = this.overflow(element, style, rect, clip, scroller));
     look.place = { clip, scroller };
     if (positioned) look.absolute = look.place;
@@ -279,13 +305,12 @@ class Scene {
     return found;
   }
 
-  // Why text in this style cannot be read, if it cannot.
-  unreadable(node, style, rect, look) {
+  // Why text in this style cannot be read, if it cannot. Masks are judged apart, word by word.
+  unreadable(node, style, rect, look, pen = new Ink(node.parentNode, style)) {
     if (look.alpha < LEAST_ALPHA) return "transparent";
     if (look.cutOut) return null;
-    const isDrawn = node.parentNode instanceof SVGElement;
-    const ink = colour(isDrawn ? style.fill : style.webkitTextFillColor);
-    const alpha = ink[3] * look.alpha * (isDrawn ? +style.fillOpacity : 1);
+    const { isDrawn, colour: ink } = pen;
+    const alpha = pen.alpha * look.alpha;
     const apart = look.layer.length > 0 && look.place.scroller;
     if (alpha >= LEAST_ALPHA && !apart && standsOut(ink, look.ground, alpha)) return null;
     if (isDrawn && alpha >= LEAST_ALPHA && liesOnAShape(node.parentNode, rect)) return null;
@@ -327,7 +352,7 @@ class Scene {
   }
 
   shows(element, look) {
-    const rect = element.getBoundingClientRect();
+    const rect = boxOf(element);
     const part = within(rect, look.place.clip);
     if (look.alpha < LEAST_ALPHA || part.right - part.left < LEAST_BOX || part.bottom - part.top < LEAST_BOX)
       return false;

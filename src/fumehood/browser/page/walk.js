@@ -24,6 +24,7 @@ const SPACE = { kind: "space" };
 const BLANK = /^[ \t\n\r\f]*$/;
 const WORD = /[\u3001-\u9fff]|[^\s\u3001-\u9fff]+/g; // Chinese and Japanese have no spaces
 const probed = new WeakSet();
+const styles = new WeakMap(); // they are live, and dear to make
 let rootsMayBeHidden = false;
 
 // Asking every element for its ::before and ::after would be slow, so the style sheets say whom to ask.
@@ -83,18 +84,13 @@ class Walk {
       this[kept] += reason === "invisible characters" ? trimmed : `${trimmed}\n`;
   };
 
-  children(element, style, look, at) {
+  children(element, tag, style, look, at) {
     const root = rootOf(element);
-    const assigned = element.localName === "slot" ? element.assignedNodes() : null;
+    const first = (root ?? element).firstChild;
+    const assigned = tag === "slot" ? element.assignedNodes() : null;
     if (assigned?.length) for (const node of assigned) this.node(node, style, look, at);
-    else for (let node = (root ?? element).firstChild; node; node = node.nextSibling) this.node(node, style, look, at);
-    if (
-      !root &&
-      (!element.firstChild
-        ? HOSTS.has(element.localName) || element.localName.includes("-")
-        : element.localName.includes("-"))
-    )
-      this.suspect(element, style);
+    else for (let node = first; node; node = node.nextSibling) this.node(node, style, look, at);
+    if (!root && (tag.includes("-") || (!first && HOSTS.has(tag)))) this.suspect(element, style);
   }
 
   // A closed shadow root that came with the markup shows only as content where there is none.
@@ -127,8 +123,7 @@ class Walk {
           data,
           style,
           look,
-          pre: at.pre,
-          keepsLines: at.keepsLines,
+          at,
           shown: undefined,
         };
         this.pieces.push(piece);
@@ -140,17 +135,20 @@ class Walk {
   element(element, outer, around) {
     const tag = element.localName;
     if (SKIPPED.has(tag)) return;
-    const style = getComputedStyle(element);
+    let style = styles.get(element);
+    if (!style) styles.set(element, (style = getComputedStyle(element)));
     const { display } = style;
     if (display === "none" || around.depth > DEEPEST) return this.drop("not displayed", element.textContent);
     const { pieces } = this;
     if (tag === "br") return void pieces.push(BREAK);
-    const look = display === "contents" ? outer : this.scene.enter(element, style, outer);
     const inline = display === "inline" || display === "contents";
-    if (!inline && style.contentVisibility === "hidden") return this.drop("not displayed", element.textContent);
+    const contentVisibility = inline ? "visible" : style.contentVisibility;
+    const look =
+      display === "contents" ? outer : this.scene.enter(element, tag, style, display, contentVisibility, outer);
+    if (contentVisibility === "hidden") return this.drop("not displayed", element.textContent);
     // Items that lie side by side read as one line.
     const edge = inline ? null : display.startsWith("inline") || around.row || tag === "text" ? SPACE : BREAK;
-    const role = roleOf(element, style, around);
+    const role = roleOf(element, tag, style, around);
     const at = {
       depth: around.depth + 1,
       pointer: around.pointer || !!role || (tag === "label" && !!element.control),
@@ -163,6 +161,7 @@ class Walk {
       label: around.label,
       editor: around.editor,
       keepsLines: inline ? around.keepsLines : style.whiteSpaceCollapse !== "collapse",
+      ink: null,
     };
     if (tag === "label") this.labels.set(element, (at.label = []));
     if (display === "flex" && element.childElementCount < 6 && element.offsetHeight < 80)
@@ -188,7 +187,7 @@ class Walk {
       if (isWrittenOn) pieces.push({ kind: "generated", element, which: "::before", look });
       const start = sign && { kind: "signStart" };
       if (sign) pieces.push(start);
-      this.children(element, style, look, at);
+      this.children(element, tag, style, look, at);
       if (sign) pieces.push({ kind: "signEnd", start, sign });
       if (isWrittenOn) pieces.push({ kind: "generated", element, which: "::after", look });
       if (role) pieces.push({ kind: "close", element, role, style, look });
@@ -235,18 +234,19 @@ class Walk {
 
   // What a person can read of a text.
   legible(piece) {
-    const { node, data, style, look } = piece;
+    const { node, data, style, look, at } = piece;
     const { range, scene } = this;
-    if (piece.pre && BLANK.test(data)) return data;
+    if (at.pre && BLANK.test(data)) return data;
     range.selectNodeContents(node);
-    const rect = range.getBoundingClientRect();
+    const rect = boxOf(range);
+    const ink = (at.ink ??= new Ink(node.parentNode, style));
     let reason;
-    if (style.visibility !== "visible" || !(rect.width || rect.height)) reason = "not displayed";
+    if (!ink.isVisible || !(rect.width || rect.height)) reason = "not displayed";
     else if (rect.height < LEAST_LINE || (data.length > 3 && this.isTiny(rect, data))) reason = "tiny";
-    else reason = scene.outOfSight(rect, look) ?? scene.unreadable(node, style, rect, look);
+    else reason = scene.outOfSight(rect, look) ?? scene.unreadable(node, style, rect, look, ink);
     if (reason) return (this.drop(reason, data), "");
     const covers = scene.covers(rect, look, node);
-    const whole = !covers && holds(look.place.clip, rect, 3);
+    const whole = !covers && !look.masks && holds(look.place.clip, rect, 3);
     return visibleText(whole ? data : this.wordsInSight(piece, covers ?? []), this.drop);
   }
 
@@ -262,12 +262,15 @@ class Walk {
       if (count++ < MOST_WORDS) {
         this.range.setStart(node, at);
         this.range.setEnd(node, at + word.length);
-        const rect = this.range.getBoundingClientRect();
+        const rect = boxOf(this.range);
         const part = within(rect, look.place.clip);
         const readable =
           part.bottom - part.top > rect.height / 3 && part.right - part.left > Math.min(rect.width / 2, 24);
-        if (readable && !covers.some((cover) => share(part, cover) > 0.75)) return word;
-        if (readable) reason = "covered";
+        if (readable) {
+          if (covers.some((cover) => share(part, cover) > 0.75)) reason = "covered";
+          else if (look.masks && isMasked(part, look)) reason = "masked";
+          else return word;
+        }
       }
       this.drop(reason, word);
       return "\0";
@@ -277,5 +280,10 @@ class Walk {
 
   canSee({ element, style, look }) {
     return style.visibility === "visible" && this.scene.shows(element, look);
+  }
+
+  // For words whose own place cannot be measured: a field's value, a style sheet's, a frame's.
+  isMasked({ element, look }) {
+    return !!look.masks && isMasked(boxOf(element), look);
   }
 }
