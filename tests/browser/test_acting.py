@@ -340,3 +340,26 @@ def test_an_argument_of_the_wrong_kind_is_named(show, net):
     ):
         with pytest.raises(UsageError):
             call()
+
+
+def test_input_looks_like_a_real_mouse_and_keyboard(show):
+    page = show(f"""{SAY}<style>i {{ display: none }} @media (hover: hover) {{ a:hover + i {{ display: block }} }}</style>
+    <button onpointerdown="say(event.pressure)">Draw</button>
+    <button onclick="say(prompt('Name?', 'Ada'))">Ask</button> <a href=/>Menu</a><i>Item</i>
+    <script>onkeydown = (event) => say([event.key, event.code, event.keyCode].join(' '))</script>""")
+    assert "Item" in page.hover(page.ref("Menu")).content
+    page.click(page.ref("Draw"))
+    page.click(page.ref("Ask"), accept=True)
+    for key in ("Shift+a", "/", "?", "Shift+1"):
+        page.press(key)
+    assert "0.5;Ada;A KeyA 65;/ Slash 191;? Slash 191;! Digit1 49;" in page.observe().content
+
+
+def test_a_script_can_give_a_number_that_json_cannot(show, net):
+    page = show("<p>", net.policy({"browser": {"script": [net.a.url]}}, allow=[net.a.place]))
+    assert [page.evaluate(each) for each in ("1 / 0", "2n ** 64n", "1", "null")] == [
+        "Infinity",
+        f"{2**64}n",
+        1,
+        None,
+    ]

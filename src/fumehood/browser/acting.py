@@ -134,6 +134,9 @@ class Hands:
         elif self._held & 1:
             button = "left"
         event = {"type": kind, "x": point[0], "y": point[1], "button": button, "buttons": self._held, **more}
+        event["force"] = (
+            0.5 if self._held else 0
+        )  # a real mouse's `pressure`; drawing tools ignore a stroke of none
         return self._tab.devtools.send("Input.dispatchMouseEvent", self._tab.session, **event)
 
     async def _delivered(self, sent: asyncio.Future[dict[str, Any]]) -> None:
@@ -395,4 +398,6 @@ class Hands:
         if details := reply.get("exceptionDetails"):
             said = str(details.get("exception", {}).get("description", details.get("text")))
             raise BrowserError(f"the script failed: {one_line(tab.browser.masker.text(said), 500)}")
-        return tab.browser.masker.value(checked(reply.get("result"), dict[str, Any]).get("value"))
+        result = checked(reply.get("result"), dict[str, Any])
+        # NaN, the infinities, -0 and big integers come as text, since JSON has no form for them.
+        return tab.browser.masker.value(result.get("value", result.get("unserializableValue")))

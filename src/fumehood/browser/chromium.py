@@ -11,6 +11,12 @@ from fumehood.text import one_line
 from fumehood.wire import frames
 
 VIEWPORT = (1280, 720)
+_FEATURES_OFF = (
+    "BackForwardCache",
+    "PaintHolding",
+    "DeferRendererTasksAfterInput",  # it would hold the page's tasks, and our read, until the next picture
+    "RenderDocument",  # a new frame and compositor for each page of one site: a quarter of a small page's work
+)
 _FLAGS = (
     "--headless",
     "--remote-debugging-pipe",
@@ -20,12 +26,14 @@ _FLAGS = (
     f"--proxy-server={PROXY_URL}",
     "--proxy-bypass-list=<-loopback>",
     "--site-per-process",  # or a page that breaks its renderer could read the frames of other sites
-    # The last would hold the page's tasks, and our read, from each click until the next picture.
-    "--disable-features=BackForwardCache,PaintHolding,DeferRendererTasksAfterInput",
+    f"--disable-features={','.join(_FEATURES_OFF)}",
     "--disable-background-timer-throttling",
     "--disable-renderer-backgrounding",
     "--disable-ipc-flooding-protection",
     "--allow-pre-commit-input",
+    # With no mouse to find, `@media (hover: hover)` would fail, and menus that open on hover would stay shut.
+    "--blink-settings=primaryHoverType=2,availableHoverTypes=2,primaryPointerType=4,availablePointerTypes=4",
+    "--disable-field-trial-config",  # or a build that is not Google's turns on features that are still on trial
     "--disable-smooth-scrolling",
     "--disable-gpu",
     "--disable-quic",

@@ -95,7 +95,7 @@ class Downloads:
                 or len(self.outcomes) >= _MOST_DOWNLOADS
                 or not re.fullmatch(r"[0-9a-f-]{36}", ident)
             ):
-                browser.devtools.send("Browser.cancelDownload", guid=ident)
+                browser.devtools.send("Browser.cancelDownload", guid=ident, **browser.context)
                 return
             self._endings[ident] = asyncio.get_running_loop().create_future()
             self.outcomes[ident] = None
@@ -128,7 +128,7 @@ class Downloads:
             tab.tell(f"Downloaded {name}: {download.type}, {download.size:,} bytes")
         except (FumehoodError, OSError) as error:
             path.unlink(missing_ok=True)
-            browser.devtools.send("Browser.cancelDownload", guid=ident)
+            browser.devtools.send("Browser.cancelDownload", guid=ident, **browser.context)
             tab.tell(reason := f"The download of {name} was not kept: {error}")
             self._recorder.note("download.refused", name=name, reason=reason)
             self.outcomes[ident] = (RefusedError if isinstance(error, RefusedError) else BrowserError)(reason)

@@ -34,7 +34,22 @@ _NAMES = {name.lower(): name for name in _CODES} | {
     "\t": "Tab",
 }
 _NAMES |= {way: f"Arrow{way.capitalize()}" for way in ("left", "up", "right", "down")}
-_SHIFTED = str.maketrans("`1234567890-=[]\\;',./", '~!@#$%^&*()_+{}|:"<>?')  # as on a US keyboard
+# As on a US keyboard: each sign's key, its number, and what Shift makes of it.
+_SIGNS = {
+    ";": ("Semicolon", 186),
+    "=": ("Equal", 187),
+    ",": ("Comma", 188),
+    "-": ("Minus", 189),
+    ".": ("Period", 190),
+    "/": ("Slash", 191),
+    "`": ("Backquote", 192),
+    "[": ("BracketLeft", 219),
+    "\\": ("Backslash", 220),
+    "]": ("BracketRight", 221),
+    "'": ("Quote", 222),
+}
+_ROWS = "`1234567890-=[]\\;',./", '~!@#$%^&*()_+{}|:"<>?'
+_SHIFTED, _UNSHIFTED = str.maketrans(*_ROWS), str.maketrans(*reversed(_ROWS))
 
 
 class Key(NamedTuple):
@@ -68,22 +83,23 @@ class Key(NamedTuple):
     def may_move_focus(self) -> bool:
         return self.leaves_text_alone or self.name == "Space"
 
+    def _physical(self) -> tuple[str, int]:
+        name = self.name.translate(_UNSHIFTED)
+        if name in _CODES:
+            return name, _CODES[name]
+        if name.isascii() and name.isalnum():
+            return f"Digit{name}" if name.isdigit() else f"Key{name.upper()}", ord(name.upper())
+        return _SIGNS.get(name, ("", 0))
+
     def events(self) -> list[dict[str, Any]]:
-        name = self.name
-        is_plain = name.isascii() and name.isalnum() and len(name) == 1
-        code = (
-            (f"Digit{name}" if name.isdigit() else f"Key{name.upper()}")
-            if is_plain
-            else name * (name in _CODES)
+        key = " " if self.name == "Space" else self.name
+        if self.modifiers & 8 and len(key) == 1:
+            key = key.upper().translate(_SHIFTED)
+        text = ("\r" if key == "Enter" else key * (len(self.name) == 1 or key == " ")) * (
+            not self.modifiers & 7
         )
-        text = {"Enter": "\r", "Space": " "}.get(name, name * (len(name) == 1)) * (not self.modifiers & 7)
-        common = {
-            "key": " " if name == "Space" else name,
-            "code": code,
-            "modifiers": self.modifiers,
-            "windowsVirtualKeyCode": ord(name.upper()) if is_plain else _CODES.get(name, 0),
-        }
-        text = text.upper().translate(_SHIFTED) if self.modifiers & 8 else text
+        code, number = self._physical()
+        common = {"key": key, "code": code, "modifiers": self.modifiers, "windowsVirtualKeyCode": number}
         return [
             common | {"type": "keyDown" if text else "rawKeyDown", "text": text},
             common | {"type": "keyUp"},

@@ -116,7 +116,7 @@ class Tab:
                 f"Console error: {details['text']} {details.get('exception', {}).get('description', '')}"
             )
         elif name == "Page.javascriptDialogOpening":
-            self._answer_dialog(session, params["type"], params["message"])
+            self._answer_dialog(session, params["type"], params["message"], params.get("defaultPrompt", ""))
         elif name == "ended" or (
             name in ("Inspector.targetCrashed", "Inspector.detached") and session == self.session
         ):
@@ -157,10 +157,10 @@ class Tab:
             if request and name == "Network.loadingFailed" and not params.get("canceled"):
                 self.tell(f"Failed request: {params['errorText']}: {request}")
 
-    def _answer_dialog(self, session: str, kind: str, message: str) -> None:
+    def _answer_dialog(self, session: str, kind: str, message: str, offered: str) -> None:
         accept = kind in ("alert", "beforeunload") or self.accepting is not False
-        text = {"promptText": self.accepting} if isinstance(self.accepting, str) else {}
-        self.devtools.send("Page.handleJavaScriptDialog", session, accept=accept, **text)
+        text = self.accepting if isinstance(self.accepting, str) else offered
+        self.devtools.send("Page.handleJavaScriptDialog", session, accept=accept, promptText=text)
         if kind != "beforeunload":
             outcome = (
                 "closed"
