@@ -14,7 +14,12 @@ import fumehood
 pytest_plugins = ["support.depth", "support.models", "support.shop", "support.tiers"]
 
 hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=150
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=150,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],  # it times the machine
 )
 hypothesis.settings.load_profile("seeded")
 
