@@ -374,7 +374,7 @@ def node_id(address):
     return next(each["NodeID"] for each in ray.nodes() if each["NodeManagerAddress"] == address)
 
 
-def test_a_node_that_was_away_erases_a_tenant_once(tmp_path):
+def test_a_node_that_was_away_erases_a_tenant_once(tmp_path, state):
     shelf, store = Shelf(tmp_path / "shelf"), Store()
 
     def run_and_catch_up():
