@@ -206,6 +206,12 @@ class Tab:
     def poke(self) -> None:
         self._changed.set()
 
+    async def rehearse(self) -> None:
+        """For a blank tab that waits in a pool."""
+        if await self.until(lambda: self.frames.main.context, 1):
+            with contextlib.suppress(ProtocolError):
+                await self.frames.main.call(object, "rehearse")
+
     async def navigate(self, url: str, timeout: float) -> None:
         check_url(url)
         self.check()

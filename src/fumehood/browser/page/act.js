@@ -129,6 +129,7 @@ const calls = {
   describe,
   identify,
   count,
+  rehearse,
   begin,
   settle,
 

@@ -20,6 +20,16 @@ function read(withItems) {
   };
 }
 
+// On a blank page, so that the first real one does not wait for fonts, the built-in styles and our own compiling.
+function rehearse() {
+  document.body.innerHTML = "<h1>A</h1><p>b <b>c</b> <i>d</i> <code>e</code><ul><li><a href=/>f</a></ul><label>g <input></label><button>h</button>";
+  const first = refs.next;
+  read(false);
+  document.body.replaceChildren();
+  refs.next = first;
+  refs.byName.clear();
+}
+
 // Refs and boxes for the items that the host has picked.
 function describe(picked) {
   return picked.map((at) => {
