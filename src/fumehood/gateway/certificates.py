@@ -97,11 +97,12 @@ def issue(folder: Path, root: bytes, host: str) -> bytes:
 
 
 def java_truststore(roots: list[bytes]) -> bytes:
+    # Not `catch_warnings`, with which two sandboxes that start at once would undo each other's filters.
+    warnings.filterwarnings("ignore", module=__name__)
     entries = []
     for number, pem in enumerate(roots):
         try:
-            with warnings.catch_warnings(action="ignore"):
-                certificate = x509.load_pem_x509_certificate(pem)
+            certificate = x509.load_pem_x509_certificate(pem)
         except ValueError:
             continue  # a few old public roots break today's rules, such as the one on serial numbers
         entries.append(pkcs12.PKCS12Certificate(certificate, b"root%d" % number))
