@@ -84,7 +84,7 @@ def through_each(stage, script, *, inspect):
     trusting = script if inspect else f"export CURL_CA_BUNDLE=$PWD/ca.pem; {script}"
 
     def median(run):
-        return median_of(lambda: float(run()), 1, 7, 8)
+        return median_of(lambda: float(run()), 1, 7, 3)
 
     def inside():
         result = box.exec(trusting)

@@ -17,7 +17,7 @@ SRT = PEERS / "node_modules/.bin/srt"
 PEER_PYTHON = PEERS / "venv/bin/python"
 ADDRESS = "127.0.0.1"
 HOST = "bench.test"
-LARGE_BYTES = 512 << 20
+LARGE_BYTES = 256 << 20
 POOL_SIZE = 2
 SECONDS = 30  # for any one answer
 
@@ -36,7 +36,7 @@ def median_of(measure, least, most, seconds):
     return statistics.median(figures)
 
 
-def median_seconds(work, rounds, seconds=10):
+def median_seconds(work, rounds, seconds=5):
     """After one round that is not counted."""
 
     def timed():
@@ -60,7 +60,7 @@ def timed_from(pool, work, rounds, rest):
             work(box)
             return time.perf_counter() - started
 
-    return median_of(timed, 3, rounds, 10)
+    return median_of(timed, 3, rounds, 8)
 
 
 def output(*command, **options):

@@ -23,7 +23,7 @@ PAGES = {
 }
 FIELDS = {"login form": "User name", "200 products": "Search", "docs page": "Quick search"}
 SIZED = ("200 products", "docs page")
-MOST_ROUNDS, CELL_SECONDS = 15, 1.5
+MOST_ROUNDS, CELL_SECONDS = 15, 1
 
 
 @functools.cache
@@ -77,7 +77,7 @@ def cold_ms(stage, kind):
             return 1000 * (time.perf_counter() - started)
 
     port = port_of(stage)
-    return median_of(timed, 3, 7, 5)
+    return median_of(timed, 3, 7, 3)
 
 
 def by_tool(figure):
