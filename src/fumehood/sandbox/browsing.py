@@ -111,7 +111,8 @@ class AsyncBrowser(Bound):
             return self._browser
 
     async def _warm(self) -> None:
-        self._spare = await (await self._running()).new_tab()
+        self._spare = tab = await (await self._running()).new_tab()
+        await tab.rehearse()
 
     async def _launch(self, around: Surroundings) -> Browser:
         from fumehood.browser import chromium, logins
