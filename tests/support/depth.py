@@ -2,25 +2,43 @@
 
 from fnmatch import fnmatchcase
 
-# Each repeats, with another program or more rounds, what a test that always runs shows. `?` stands for a bracket.
+# Long stories whose parts have tests of their own, and repetitions with another program or more rounds.
+# `?` stands for a bracket.
 LONG = [
-    "agents/test_django.py::test_the_workflows_own_command_runs_the_examples",
+    "agents/test_django.py::*",
+    "agents/test_runs.py::test_steps_are_budgeted_and_the_prompt_does_not_grow",
+    "browser/test_miniwob.py::*",
+    "browser/test_recording.py::test_the_video_plays_in_real_time",
     "cli/test_exec.py::test_twenty_runs_and_one_is_killed?True?",
-    "harness/test_real_harnesses.py::test_a_subscriptions_token_stays_outside?opencode?",
+    "dashboard/test_pages.py::test_a_hundred_thousand_events_*",
+    "harness/test_real_harnesses.py::*?opencode?",
     "harness/test_real_harnesses.py::test_the_cap_ends_it_at_a_base_url_of_the_users?codex?",
+    "integrations/test_frameworks.py::test_the_deepagents_that_langchain_s_tests_describe",
+    "isolation/test_backend.py::test_commands?vm?",
     "lookup/test_inspect.py::*?pyright*",
     "lookup/test_inspect.py::*?typescript5*",
-    "mcp_server/test_clients.py::test_a_real_client_works_inside_and_not_outside?opencode-stdio?",
     "mcp_server/test_clients.py::test_a_real_client_works_inside_and_not_outside?codex-stdio?",
+    "mcp_server/test_clients.py::test_a_real_client_works_inside_and_not_outside?opencode-stdio?",
+    "mcp_server/test_server.py::test_the_official_client_starts_a_dev_server_and_clicks_through_it?http-legacy?",
+    "media/test_extraction.py::test_a_model_can_be_a_folder",
     "media/test_runs.py::test_an_instruction_in_media_grants_nothing?as_film*",
-    "media/test_runs.py::test_an_instruction_in_media_grants_nothing?as_sound-direct*",
-    "test_install.py::*?git?URL?",
+    "media/test_runs.py::test_an_instruction_in_media_grants_nothing?as_sound*",
+    "record/test_record.py::test_by_default_the_newest_200_runs_stay",
+    "review/test_whole_way.py::*",
+    "sandbox/test_pool.py::test_a_burst_of_200_shares_no_state",
+    "saved/test_examples.py::test_the_browser_checks_an_app_on_a_seeded_database",
+    "saved/test_examples.py::test_the_plot_service",
+    "server/test_same_suite.py::*",
+    "server/test_uploads.py::test_browser_runs_tests_and_tasks_go_too_but_never_under_local_only",
+    "tasks/test_command.py::test_the_real_claude_code_is_not_believed",
+    "test_install.py::*",
     "workspace/test_changes.py::test_the_same_for_more_trees",
+    "workspace/test_transaction.py::test_kills_at_random_moments?True?",
 ]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="add the repetitions that CI has no time for")
+    parser.addoption("--long", action="store_true", help="add the tests that CI has no time for")
     parser.addoption(
         "--left-to-user",
         action="append",
@@ -45,4 +63,4 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_terminal_summary(terminalreporter, config):
     if not config.getoption("--long"):
-        terminalreporter.line("Left out: the repetitions that tests/support/depth.py names; --long adds them")
+        terminalreporter.line("Left out: the long tests that tests/support/depth.py names; --long adds them")
