@@ -55,6 +55,11 @@ def pytest_addoption(parser):
     )
 
 
+def _is_whole(config):
+    """A suite on another tier, or another way of making sandboxes, is asked for by hand, and in full."""
+    return any(map(config.getoption, ("--long", "--tier", "--sandboxes")))
+
+
 def pytest_collection_modifyitems(config, items):
     elsewhere = [config.rootpath / path for path in config.getoption("--left-to-user")]
 
@@ -63,11 +68,11 @@ def pytest_collection_modifyitems(config, items):
         is_long = any(fnmatchcase(item.nodeid, f"tests/{pattern}") for pattern in LONG)
         return is_long or (not only_here and any(map(item.path.is_relative_to, elsewhere)))
 
-    if not (config.getoption("--long") or config.getoption("--tier")):
+    if not _is_whole(config):
         config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
         items[:] = [item for item in items if not is_left_out(item)]
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    if not (config.getoption("--long") or config.getoption("--tier")):
+    if not _is_whole(config):
         terminalreporter.line("Left out: the long tests that tests/support/depth.py names; --long adds them")
