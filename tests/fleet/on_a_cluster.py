@@ -596,7 +596,7 @@ box.exec("rm passing; echo theirs >> list; exec sleep 777")
         until(lambda: [pid for pid in sandbox_processes(killed) if read(f"/proc/{pid}/comm") == "sleep\n"])
         owner.send_signal(signal.SIGKILL)
     write(project, {"list": "mine\n1\n2\n3\n4\n"})
-    Sandbox(workspace=project).close()  # drops the originals that no run needs
+    Sandbox(Policy(record={"keep": {"runs": 1}}), project).close()  # drops the runs and originals that it may
     assert f"fleet fetch {orphan}" in cli("diff", orphan)
     until(lambda: not sandbox_processes(killed))
     until(lambda: any(each.is_last for each in records.shelved(fleet.shelf, orphan)))

@@ -10,11 +10,12 @@ import click
 from fumehood.cli import summary
 from fumehood.cli.output import say, show
 from fumehood.errors import UsageError
+from fumehood.record.store import STRANDED
 from fumehood.sandbox.changes import ApplyOptions, apply_run, changed_files, undo_run
 from fumehood.sandbox.results import Applied
 from fumehood.sandbox.runs import open_store
 from fumehood.text import count, harmless, one_line, some
-from fumehood.workspace.kept import STRANDED, Kept
+from fumehood.workspace.kept import Kept
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 _run_argument = click.argument("run", default="last")

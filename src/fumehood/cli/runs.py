@@ -168,7 +168,7 @@ def remove(runs: tuple[str, ...], tenant: str | None, force: bool) -> None:
     for run in found:
         if run.ended is None:
             raise UsageError(f"run {run.id} is still going; remove it once it has ended")
-        if run.changes == "pending" and not force:
+        if store.has_waiting_changes(run) and not force:
             raise UsageError(f"run {run.id} has changes waiting; apply or discard them, or use --force")
     for run in found:
         store.remove(run)

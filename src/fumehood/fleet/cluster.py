@@ -25,7 +25,7 @@ _lock = threading.Lock()
 _joined = ""
 
 
-def _own_address(address: str) -> str:
+def own_address(address: str) -> str:
     """The one that the head sees. This also fails in seconds, where Ray would try for minutes."""
     host, _, port = address.rpartition(":")
     if not host or not port.isdecimal() or not 0 < int(port) < 65536 or "/" in host:
@@ -65,7 +65,7 @@ def connect(address: str) -> None:
         if _joined:
             raise UsageError(f"this process is in the fleet at {_joined}, and Ray allows it no second one")
         launch.require_token()
-        own = _own_address(address)
+        own = own_address(address)
         import ray
 
         if not ray.is_initialized():  # or this is a job of Ray's, which has connected by itself

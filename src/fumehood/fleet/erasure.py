@@ -8,7 +8,7 @@ from pathlib import Path
 from fumehood.fleet import stock
 from fumehood.fleet.shelf import Shelf
 from fumehood.record.store import Store
-from fumehood.sandbox.erasure import erase_here
+from fumehood.sandbox.erasure import Use, check_erasable, erase, erase_here
 
 
 def _notice(tenant: str) -> str:
@@ -25,6 +25,17 @@ def on_shelf(shelf: Shelf, tenant: str, stamp: str) -> dict[str, int]:
     shelf.remove_folder(f"snapshots/{tenant}")
     shelf.remove_folder(f"tenants/{tenant}")  # last, so that a second try finds what the first has left
     return {"run": len(runs), "snapshot": len(snapshots)}
+
+
+def on_shelf_and_here(
+    shelf: Shelf, store: Store, address: str, tenant: str, stamp: str = "", *, force: bool
+) -> dict[str, int]:
+    """`stamp` is what the nodes were told. Without one, each of them finds the notice if it ever comes back."""
+    check_erasable(store, tenant, force=force)
+    erased = on_shelf(shelf, tenant, stamp or os.urandom(8).hex())
+    Use(tenant, address, shelf.place).forget(store)
+    erase(store, tenant, force=force)
+    return erased
 
 
 def on_node(store: Store, tenant: str, stamp: str) -> None:

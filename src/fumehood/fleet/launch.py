@@ -10,6 +10,8 @@ from pathlib import Path
 from fumehood.errors import HostError, UsageError
 from fumehood.fleet import fence, shelf
 from fumehood.isolation.process.host import find_browser
+from fumehood.isolation.tiers import backend_for
+from fumehood.record.home import state_home
 
 HEAD_PORT = 6379
 _PINNED = (
@@ -87,6 +89,8 @@ def start(
     if HEAD_PORT in fence.port_range(open_ports):
         raise UsageError(f"Ray has the port {HEAD_PORT}; open others")
     require_token()
+    for tier in tiers if sandboxes else ():  # or Ray would keep sending sandboxes to a node that fails them
+        backend_for(tier).describe(state_home())
     os.environ[shelf.VARIABLE], os.environ[fence.VARIABLE] = shelf.Shelf(store).place, open_ports
     abilities = [*tiers, *["browser"] * (browser and _has(find_browser))] if sandboxes else []
     ports = iter(fence.RAY_PORTS[1:])

@@ -22,7 +22,7 @@ from fumehood.policy.model import Policy
 from fumehood.policy.units import Duration, Wait
 from fumehood.sandbox.blocking import Sandbox
 from fumehood.sandbox.bridge import Bound
-from fumehood.sandbox.erasure import check_erasable, erase, fleets_of
+from fumehood.sandbox.erasure import check_erasable
 from fumehood.sandbox.files import StrPath
 from fumehood.sandbox.options import Options
 from fumehood.sandbox.remote import wire
@@ -120,12 +120,7 @@ class Fleet(Bound):
         check_erasable(self.store, tenant, force=force)
         stamp = os.urandom(8).hex()
         self._submit(self._erase_on_nodes(tenant, stamp)).result()
-        erased = erasure.on_shelf(self.shelf, tenant, stamp)
-        (used := fleets_of(self.store, tenant) / self.address).unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # it has run on another fleet too
-            used.parent.rmdir()
-        erase(self.store, tenant, force=force)
-        return erased
+        return erasure.on_shelf_and_here(self.shelf, self.store, self.address, tenant, stamp, force=force)
 
     def check_open(self) -> None:
         if self._is_closed:

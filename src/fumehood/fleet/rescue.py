@@ -8,12 +8,11 @@ from fumehood.fleet import records
 from fumehood.fleet.shelf import Shelf
 from fumehood.record.log import Log
 from fumehood.record.sightings import sightings_of
-from fumehood.record.store import UNFETCHED, Run, Store
+from fumehood.record.store import STRANDED, UNFETCHED, Run, Store, beside
 from fumehood.sandbox import stranded
 from fumehood.sandbox.remote import delta
 from fumehood.sandbox.runs import LiveRun
 from fumehood.workspace.copy import copy_in
-from fumehood.workspace.kept import STRANDED, beside
 from fumehood.workspace.originals import Originals
 
 _OF_THE_CHAIN = ("seq", "time", "run", "type", "hash")

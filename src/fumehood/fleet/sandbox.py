@@ -22,7 +22,7 @@ from fumehood.record.tenants import OWNER
 from fumehood.sandbox import asynchronous, options
 from fumehood.sandbox.bridge import on_loop
 from fumehood.sandbox.control import STOPPED
-from fumehood.sandbox.erasure import fleets_of
+from fumehood.sandbox.erasure import Use
 from fumehood.sandbox.files import StrPath
 from fumehood.sandbox.options import Options
 from fumehood.sandbox.remote import proxy, wire
@@ -111,8 +111,7 @@ class FleetSandbox(RemoteSandbox):
         return sendable(msgspec.to_builtins(ticket, enc_hook=os.fspath))
 
     def _prepare(self) -> Custody:
-        (used := fleets_of(self._fleet.store, self.tenant)).mkdir(parents=True, exist_ok=True)
-        (used / self._fleet.address).touch()
+        Use(self.tenant, self._fleet.address, self._fleet.shelf.place).note(self._fleet.store)
         if name := self._flags.get("template"):
             self._template = stock.put_template(self._fleet.shelf, self._fleet.store.home, name)
         folder = self._keeping.folder and os.path.realpath(self._keeping.folder)

@@ -36,7 +36,7 @@ def _tar(*arguments: str | Path) -> None:
 
 
 class Shelf:
-    def __init__(self, place: str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, place: str | os.PathLike[str] | None = None, *, create: bool = True) -> None:
         self.place = place = os.fspath(place or os.environ.get(VARIABLE, "")).rstrip("/")
         self._store: Any
         if place.startswith("s3://"):
@@ -45,6 +45,8 @@ class Shelf:
             with self._reported():
                 self._store = S3Store.from_url(place)
         elif os.path.isabs(place):
+            if not create and not os.path.isdir(f"{place}/tenants"):  # such as a share that is not mounted
+                raise RecordError(f"there is no fleet's store at {place}; check it")
             with self._reported():
                 os.makedirs(place, 0o700, exist_ok=True)
                 for part in _PARTS:  # a mount point may be open to all

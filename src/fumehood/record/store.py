@@ -1,6 +1,7 @@
 """Runs: finding, reading and removing them."""
 
 import contextlib
+import hashlib
 import os
 import sqlite3
 import time
@@ -24,6 +25,7 @@ Status = Literal["warm", "running", "finished", "failed", "timeout", "limit", "s
 ChangeState = Literal["none", "pending", "applied", "discarded"]
 UNFETCHED = "project-1.tar"  # a server's copy of the changes, until its client has them
 _UNFETCHED_SECONDS = 86400  # a client that has died never comes
+STRANDED = "stranded"  # the copy of a project whose latest changes were left on a fleet's node
 _OWN = "expires IS NULL AND NOT served"
 # Every sandbox of a process waits while the database is in use, so a long record is taken a page at a time.
 _PAGE, _PAGE_BYTES = 1000, 4 << 20
@@ -48,6 +50,11 @@ class Run(msgspec.Struct, frozen=True):
     size: int
     expires: float | None = None  # an uploaded run has it, and no other
     served: bool = False  # a server started it, for a client or a webhook
+
+
+def beside(run: str) -> str:
+    """The id of a client's own run, where a server with the same state folder has taken `run`."""
+    return hashlib.sha256(f"client {run}".encode()).hexdigest()[:12]
 
 
 def _run(row: sqlite3.Row) -> Run:
@@ -193,8 +200,15 @@ class Store:
             self.remove(run)
         self._finish_removals(wait=False)
 
+    def has_waiting_changes(self, run: Run) -> bool:
+        """Here or on a node. A run on a fleet has them in the run beside it, and its id is what finds them."""
+        return any(
+            each.changes == "pending" or (self.artifacts(each.id) / STRANDED).exists()
+            for each in filter(None, (run, self.get(beside(run.id))))
+        )
+
     def prune(self, keep: Keep, ending: str) -> None:
-        """Drop the runs that ended longest ago, past any cap. Live ones and those with pending changes stay.
+        """Drop the runs that ended longest ago, past any cap. Live ones and those with waiting changes stay.
 
         Only those of the ending run's tenant count, or one tenant could push out another's record and work.
         """
@@ -208,7 +222,8 @@ class Store:
             WHERE place > ?1 OR total > ?2 UNION SELECT number FROM runs WHERE ended < ?3) AND id != ?4"""
         for run in self._select(clause, keep.runs, int(keep.size), oldest, ending):
             is_recent = (run.ended or 0) > time.time() - _UNFETCHED_SECONDS
-            if not (is_recent and (self.artifacts(run.id) / UNFETCHED).exists()):
+            is_unfetched = is_recent and (self.artifacts(run.id) / UNFETCHED).exists()
+            if not (is_unfetched or self.has_waiting_changes(run)):
                 self.remove(run)
 
     def trust(self, path: str, digest: str) -> None:

@@ -1,9 +1,15 @@
 """Erases all that is stored of one tenant."""
 
+import contextlib
+import hashlib
+import shlex
 from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
 
 from fumehood.errors import UsageError
-from fumehood.record.home import discard_folder
+from fumehood.record.home import discard_folder, write_whole
 from fumehood.record.store import Run, Store
 from fumehood.record.tenants import OWNER, check_name
 from fumehood.sandbox.runs import open_store
@@ -17,9 +23,31 @@ _BY_TENANT = """deliveries embeddings evidence logins quarantine replays saved-t
 workspaces"""
 
 
-def fleets_of(store: Store, tenant: str) -> Path:
-    """A folder with a file for each fleet on which this machine has run the tenant's work, named by its address."""
-    return store.home / "fleets" / check_name(tenant, "tenant")
+class Use(NamedTuple):
+    """This machine has run a tenant's work on a fleet, and has not seen it erased there."""
+
+    tenant: str
+    address: str
+    shelf: str  # the place of the fleet's store
+
+    def _file(self, store: Store) -> Path:
+        name = hashlib.sha256(repr(tuple(self)).encode()).hexdigest()[:16]
+        return store.home / "fleets" / check_name(self.tenant, "tenant") / name
+
+    def note(self, store: Store) -> None:
+        if not (file := self._file(store)).exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(file, msgspec.json.encode(self))
+
+    def forget(self, store: Store) -> None:
+        (file := self._file(store)).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # it has run on another fleet too
+            file.parent.rmdir()
+
+
+def uses_of_fleets(store: Store, tenant: str = "*") -> list[Use]:
+    files = store.home.glob(f"fleets/{tenant}/[!.]*")
+    return sorted(msgspec.json.decode(each.read_bytes(), type=Use) for each in files)
 
 
 def check_erasable(store: Store, tenant: str, *, force: bool) -> list[Run]:
@@ -54,10 +82,11 @@ def erase_here(store: Store, tenant: str, *, force: bool) -> dict[str, int]:
 def erase(store: Store, tenant: str, *, force: bool) -> dict[str, int]:
     """It never reports a tenant as erased while a fleet still has its work."""
     erased = erase_here(store, tenant, force=force)
-    if fleet := min(fleets_of(store, tenant).glob("*"), default=None):
+    if uses := uses_of_fleets(store, tenant):
+        command = ["fumehood", "fleet", "erase", uses[0].address, tenant, "--store", uses[0].shelf]
         raise UsageError(
             f"{tenant} is erased on this machine, but has also run on a fleet; "
-            f"`fumehood fleet erase {fleet.name} {tenant}` erases it from that one's store and nodes"
+            f"`{shlex.join(command + ['--force'] * force)}` erases it from that one's store and nodes"
         )
     return erased
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fumehood.record.home import write_whole
-from fumehood.workspace.kept import STRANDED
+from fumehood.record.store import STRANDED
 from fumehood.workspace.originals import Originals, share
 
 _AWAITING, _ORIGINALS = "awaiting", "awaited-originals"  # in the scratch folder

@@ -15,7 +15,7 @@ from fumehood.record.home import remove_tree, tree_size, write_whole
 from fumehood.record.locks import Lock
 from fumehood.record.log import Log
 from fumehood.record.masker import Masker
-from fumehood.record.store import Run, Store
+from fumehood.record.store import STRANDED, Run, Store, beside
 from fumehood.workspace.changes import LARGEST_TEXT, Change, ChangeSet
 from fumehood.workspace.originals import store_bytes
 
@@ -27,7 +27,6 @@ _MOST_NAMED = 1000  # in the event; the list itself is whole
 
 # In a run's folder.
 FILES, UNDO, _COMMITS, _STATE = "files", "undo", "commits", "state"
-STRANDED = "stranded"
 UNREVIEWED = (FILES, _COMMITS, _STATE, STRANDED)  # what a discard removes
 # In the state folder, while a project is being changed. Its folder is the lock.
 JOURNAL = "applying/journal.json"
@@ -101,11 +100,6 @@ def recover(store: Store) -> None:
     if (store.home / JOURNAL).exists():
         with contextlib.suppress(OSError, FumehoodError), _one_writer(store):
             pass
-
-
-def beside(run: str) -> str:
-    """The id of a client's own run, where a server with the same state folder has taken `run`."""
-    return hashlib.sha256(f"client {run}".encode()).hexdigest()[:12]
 
 
 class Kept:
@@ -214,7 +208,7 @@ class Kept:
         with self.locked():
             kept = [folder / name for name in UNREVIEWED if (folder / name).exists()]
             if self.run.changes == "applied":  # its patch stays, as a part of the record
-                kept = [each for each in kept if each.name == _STATE]
+                kept = [each for each in kept if each.name in (_STATE, STRANDED)]
             if not self.receipts():  # an apply that was refused has left its copies
                 remove_tree(folder / UNDO)
             if not kept and self.run.changes != "pending":

@@ -19,7 +19,7 @@ from fumehood.policy.model import Policy
 from fumehood.record.log import Log
 from fumehood.record.masker import Masker
 from fumehood.record.sightings import Sighting
-from fumehood.record.store import Status
+from fumehood.record.store import Status, beside
 from fumehood.sandbox import stranded
 from fumehood.sandbox.changes import _report
 from fumehood.sandbox.remote import delta
@@ -27,7 +27,7 @@ from fumehood.sandbox.results import Changes
 from fumehood.sandbox.runs import LiveRun, open_store
 from fumehood.text import one_line
 from fumehood.workspace.copy import Workspace
-from fumehood.workspace.kept import Kept, beside, mask
+from fumehood.workspace.kept import Kept, mask
 from fumehood.workspace.project import check_project
 
 
