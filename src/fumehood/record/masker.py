@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import quote
 
@@ -60,6 +60,8 @@ class Masker:
     def __init__(self) -> None:
         self._forms: tuple[bytes, ...] = ()
         self.longest = 0
+        self._values: set[str] = set()
+        self._watchers: set[Callable[[str], None]] = set()
 
     def __bool__(self) -> bool:
         return bool(self._forms)
@@ -67,6 +69,19 @@ class Masker:
     def add(self, value: str) -> None:
         self._forms = tuple({*self._forms, *forms(value)})
         self.longest = max(map(len, self._forms))
+        if value not in self._values:
+            self._values.add(value)
+            for tell in list(self._watchers):
+                tell(value)
+
+    def watch(self, tell: Callable[[str], None]) -> None:
+        """It is told each secret: those so far, and those to come."""
+        self._watchers.add(tell)
+        for value in list(self._values):
+            tell(value)
+
+    def unwatch(self, tell: Callable[[str], None]) -> None:
+        self._watchers.discard(tell)
 
     def finds(self, data: bytes) -> bool:
         return any(form in data for form in self._forms)
