@@ -9,6 +9,7 @@ import pytest
 from support.shell import ok, soon
 
 from fumehood import Policy, Sandbox
+from fumehood.isolation.backend import Usage
 from fumehood.isolation.process import meter
 from fumehood.sandbox import watchdog
 
@@ -19,6 +20,11 @@ from fumehood.isolation.process import cgroups
 print(*cgroups.Cgroups(cgroups.find_parents(0), Resources(1 << 30, 9, None, 1)).folders.values(), flush=True)
 sys.stdin.read()
 """
+
+
+def test_a_compartment_that_is_still_starting_is_not_charged_with_the_host():
+    """Like a launcher before its first mount, this process has the host's /proc. A started one: test_limits.py."""
+    assert meter.sample([os.getpid()], 1) == Usage()
 
 
 def test_space_that_others_free_earns_a_sandbox_nothing(tmp_path, monkeypatch):

@@ -14,11 +14,18 @@ _LEAST_SECONDS_BETWEEN_WALKS = 2
 _WALK_SHARE = 50  # walking takes at most a fiftieth of the time
 
 
+def _is_the_hosts(found: str | int, path: str) -> bool:
+    """A compartment that is still starting has the host's mounts, and must not be charged with what they hold."""
+    return os.path.exists(path) and os.stat(found).st_dev == os.stat(path).st_dev
+
+
 @contextlib.contextmanager
 def _proc(pid: int) -> Iterator[int]:
     """The launcher's own /proc: it lists a compartment's processes, and the sandbox cannot touch it."""
     fd = os.open(f"/proc/{pid}/root/proc", os.O_RDONLY | os.O_DIRECTORY)
     try:
+        if _is_the_hosts(fd, "/proc"):
+            raise ProcessLookupError(pid)
         yield fd
     finally:
         os.close(fd)
@@ -52,8 +59,10 @@ def _shared_memory(pid: int) -> int:
     with contextlib.suppress(OSError), _proc(pid) as proc:
         for process in usage.pids(proc)[1:]:
             with contextlib.suppress(OSError):
-                info = os.statvfs(f"/proc/{pid}/root/proc/{process}/root/dev/shm")
-                return (info.f_blocks - info.f_bfree) * info.f_frsize
+                folder = f"/proc/{pid}/root/proc/{process}/root/dev/shm"
+                if not _is_the_hosts(folder, "/dev/shm"):
+                    info = os.statvfs(folder)
+                    return (info.f_blocks - info.f_bfree) * info.f_frsize
     return 0
 
 
