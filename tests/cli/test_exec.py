@@ -11,8 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.shell import FUMEHOOD, cli, soon, tree
 
+from fumehood import FinishedRun, Policy, Review, Sandbox
 from fumehood.cli.terminal import Screen
 from fumehood.doctor.probes import is_running
+from fumehood.record import escrow
 from fumehood.record.masker import Masker
 from fumehood.record.store import Store
 from fumehood.sandbox.remote import upload
@@ -190,16 +192,33 @@ def test_twenty_runs_and_one_is_killed(project, state, keeper_too):
     assert (project / "app.txt").read_text() == "7\n"
 
 
-@pytest.mark.parametrize("is_killed", [False, True])
-def test_a_diff_that_could_not_be_masked_says_so_and_is_not_uploaded(project, state, tmp_path, is_killed):
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_no_diff_holds_a_secret_after_its_owner_is_killed(project, state, tmp_path, is_lost):
     (tmp_path / "key").write_text("dummy-secret")
     (policy := tmp_path / "policy.toml").write_text('[secrets.KEY]\nfile = "key"\n')
-    with start("echo two > app.txt; echo ready; read line", "--policy", policy) as run:
+    with start("printf 'two dummy-%s' secret > app.txt; echo ready; read line", "--policy", policy) as run:
         run.stdout.readline()
-        if is_killed:
-            run.kill()
-        run.communicate(b"\n")
-    assert soon(lambda: open_store().find("last").ended)
-    shown, store = cli("diff", "last"), Store()
-    assert ("+two" in shown.stdout, "none is masked" in shown.stderr) == (True, is_killed)
-    assert (b"+two" in upload.pack(store, store.find("last"), Masker())) != is_killed
+        (half,) = state.glob("live/*/escrow")
+        pad = escrow.MEMORY / f"fumehood-{half.read_bytes()[:32].decode()}"
+        assert b"dummy" not in half.read_bytes() + pad.read_bytes()
+        run.kill()
+    if is_lost:  # as by a restart of the machine
+        pad.unlink()
+    killed = soon(lambda: (last := open_store().find("last")).ended and last)
+    assert not pad.exists()
+    shown, finished = cli("diff", "last"), FinishedRun(killed.id)
+    assert ("only named" in shown.stderr) == is_lost
+    patch = finished.changes().patch_bytes
+    for text in (shown.stdout.encode(), patch, upload.pack(Store(), killed, Masker())):
+        assert b"a/app.txt" in text and b"dummy-secret" not in text
+        assert (b"+two *****" in text) != is_lost
+    if is_lost:
+        assert subprocess.run(["git", "apply", "--check"], input=patch, cwd=project).returncode
+        with Sandbox(Policy.load(policy), resume=killed.id) as box:
+            assert "+two *****" in box.changes().patch
+        assert Review(killed.id, repository="acme/shop").report().held
+    else:
+        assert Review(killed.id).report().held
+        Review(killed.id).accept()
+    finished.apply()
+    assert (project / "app.txt").read_text() == "two dummy-secret"

@@ -60,7 +60,8 @@ def show_diff(kept: Kept, *, stat: bool = False) -> None:
     changes = kept.changes()
     if changes.unmasked and not stat:
         say(
-            "the run's secrets were gone with its owner, so none is masked here; read this before you share it"
+            "the run's secrets were lost with its owner, so the files are only named. To read them masked, "
+            f"run `fumehood exec --resume {kept.run.id} -- true` with its policy, then `fumehood diff last`"
         )
     if not changes.files:
         say(f"run {kept.run.id} changed no files")

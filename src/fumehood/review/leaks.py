@@ -74,6 +74,8 @@ def check_leaks(diff: Diff, report: Report) -> None:
         found.append(Finding("planted", seen.host, what))
     if diff.kept.changes().unmasked:
         report.unchecked.append(("Your policy's secrets, which were gone with the run's owner", ""))
+        if report.target != diff.project:
+            found.append(Finding("secret", "the diff", "it could not be searched for your policy's secrets"))
     if large := [change.path for change in diff.files if change.new and change.new.size > LARGEST_TEXT]:
         report.unchecked.append(("The content of files over 32 MiB", some(large)))
     if diff.start.get("policy", {}).get("review", {}).get("plant"):

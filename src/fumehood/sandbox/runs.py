@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fumehood.errors import FumehoodError
 from fumehood.policy.sections import Keep
+from fumehood.record.escrow import Escrow
 from fumehood.record.home import remove_tree
 from fumehood.record.locks import Lock
 from fumehood.record.log import Log
@@ -28,6 +29,7 @@ class LiveRun:
         self.store = store
         self.id = run
         self.scratch = store.home / "live" / run
+        self.escrow = Escrow(self.scratch)
         self._lock = lock
         _ours.add(run)
 
@@ -53,11 +55,13 @@ class LiveRun:
                 self.store.remove(log.run)
             elif log and log.run.ended is None:
                 self._close_record(log, status, exit_code, reason, private)
+            self.escrow.drop()
             if log and log.run.project:
                 originals = Originals(self.store.home, log.run.project)
                 stranded.put_aside(self.scratch, self.store.artifacts(log.run.id), originals)
             remove_tree(self.scratch)
         finally:
+            self.escrow.release()
             self._lock.release()
             _ours.discard(self.id)
         if log and log.run.project:
@@ -71,10 +75,14 @@ class LiveRun:
     def _close_record(
         self, log: Log, status: Status, exit_code: int | None, reason: str, private: Sequence[str] | None
     ) -> None:
+        are_secrets_lost = False
         if private is None:  # its owner was killed
+            masker = self.escrow.recover()
+            log.masker, are_secrets_lost = masker or log.masker, masker is None
             private = [event["source"] for event in self.store.events(log.run, "private")]
         named.keep_sightings(log)
         changes, at_home = final_changes(self.store.home, self.scratch, self.store.artifacts(self.id))
+        changes.unmasked = are_secrets_lost and bool(changes.files)
         size = kept.keep(log, changes, private)
         leftovers.keep(self.scratch, self.store.artifacts(self.id), changes)
         log.add(

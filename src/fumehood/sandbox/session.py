@@ -186,6 +186,8 @@ class Session:
             store.create(run.id, title, start.project, self.tenant, "warm" if self.is_warm else "running"),
         )
         self._log.masker = self.masker
+        if start.project:
+            run.escrow.follow(self.masker)
         return environment
 
     async def _bind(self, environment: dict[str, str]) -> None:

@@ -69,7 +69,7 @@ class ChangeSet(msgspec.Struct):
     trees: list[bytes] = []  # the outermost folders that have such changes, and hold no source
     commits: dict[bytes, list[str]] = {}  # by repository, its branches with new commits
     masked: dict[str, str] = {}  # for content that holds a secret, the hash of what to show instead
-    unmasked: bool = False  # the run had secrets, which were gone with its owner before these were read
+    unmasked: bool = False  # the run's secrets were lost before these were read, so no content is shown
     started_with: bytes = b""  # the project's paths, as checksums: a file at any other may be a renamed one
 
 

@@ -56,7 +56,7 @@ def keep(log: Log, changes: ChangeSet, private: Sequence[str]) -> int:
     mask(changes, folder / FILES, log.masker)
     if changes.files and not log.masker:
         start = next(log.store.events(log.run, "run.start"), {})
-        changes.unmasked = bool(start.get("policy", {}).get("secrets"))
+        changes.unmasked |= bool(start.get("policy", {}).get("secrets"))
     folder.mkdir(parents=True, exist_ok=True)
     listing = msgspec.msgpack.encode(changes)
     write_whole(folder / "changes", listing)

@@ -149,7 +149,8 @@ def _literal(path: Path | None) -> Iterator[bytes]:
 
 
 class _Writer:
-    def __init__(self, blobs: Path, project: str | None, room: float) -> None:
+    def __init__(self, blobs: Path, project: str | None, room: float, *, withholds: bool) -> None:
+        self._withholds = withholds
         self._blobs = blobs
         self._project = project
         self._room = room
@@ -195,7 +196,9 @@ class _Writer:
         a, b = a if old else b"/dev/null", b if new else b"/dev/null"
         if old and new and old.digest == new.digest:
             return
-        if (texts := _texts(self._blobs, old, new)) is not None:
+        if self._withholds:  # in a form that git refuses to apply, where it would pass over a remark
+            yield b"Binary files %s and %s differ\n" % (a, b)
+        elif (texts := _texts(self._blobs, old, new)) is not None:
             if texts[0] != texts[1]:
                 yield b"--- %s%s\n+++ %s%s\n" % (a, b"\t" * (b" " in a), b, b"\t" * (b" " in b))
                 yield from _hunks(*texts)
@@ -216,7 +219,7 @@ def patch(
             replace(version, digest=changes.masked.get(version.digest, version.digest)) if version else None
         )
 
-    writer = _Writer(blobs, project, _MOST_BINARY if binary is None else binary)
+    writer = _Writer(blobs, project, _MOST_BINARY if binary is None else binary, withholds=changes.unmasked)
     moves, by_name = renames(changes.files, blobs), {change.name: change for change in changes.files}
     # git apply does not see that a renamed link has made room for a folder.
     folders = {os.fsencode(each) for change in changes.files if moves for each in Path(change.path).parents}

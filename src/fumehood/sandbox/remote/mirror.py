@@ -53,6 +53,7 @@ class Mirror:
         try:
             self.workspace = workspace = Workspace(policy, project, store.home, run.scratch, surveyed=True)
             if project:
+                run.escrow.follow(masker)
                 workspace.plan(
                     secrets or Secrets(policy, HostCommands(policy, project, []), masker, owner.secrets),
                     None,

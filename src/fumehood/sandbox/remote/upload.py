@@ -71,10 +71,8 @@ def _patch(store: Store, run: Run) -> Iterator[dict[str, Any]]:
     start = next(store.events(run, "run.start"), {})
     if run.changes not in ("pending", "applied") or not start["policy"]["record"]["content"]:
         return
-    if (kept := Kept(store, run)).changes().unmasked:
-        return
     data = bytearray()
-    for piece in kept.patch(binary=0):
+    for piece in Kept(store, run).patch(binary=0):
         data += piece
         if len(data) > _LONGEST_PATCH:
             break
