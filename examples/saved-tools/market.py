@@ -44,8 +44,8 @@ def answer(path, key, asked):
     operation, shape = OPERATIONS[path]
     try:
         return 200, operation(asked)
-    except KeyError, TypeError, ValueError:
-        return 400, {"error": f"send {shape}"}
+    except (KeyError, TypeError, ValueError) as problem:
+        return 400, {"error": f"send {shape}", "cause": repr(problem)}
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -55,8 +55,27 @@ def test_every_plain_form_runs_with_no_model(app, project):
     )
 
 
+async def broken(request):
+    return web.Response(status=int(request.query.get("status", 500)), text="Sorry")
+
+
+def test_an_error_status_passes_only_if_a_step_looks_at_it(app):
+    app.routes["/broken"] = broken
+    looks = "- DELETE /broken?status=404\n- GET /broken\n- Expect status 500\n- Open /broken\n- Verify 'Sorry' is visible"
+    first, second = run_tests(app, {"a": looks, "b": "- Open /broken\n- Open /"}).results
+    assert first.passed, first.summary
+    assert (second.status, second.not_run) == ("failed", ["Open /"]) and "status is 500" in second.summary
+
+
+def test_results_replace_earlier_ones_and_no_other_file(app, project):
+    assert run_tests(app, {"a": "- GET /"}).passed and run_tests(app, {}).passed
+    with pytest.raises(fumehood.UsageError, match="would be overwritten"):
+        fumehood.run_tests(write(project, {"Result.md": "My notes"}), url=app.url)
+    assert run_tests(app, {}, result_path="r.md").passed and (project / "Result.md").read_text() == "My notes"
+
+
 def test_each_check_can_fail(app):
-    app.routes["/"] = FORM
+    app.routes |= {"/": FORM, "/broken": broken}
     steps = {
         "Verify 'Unseen' is visible": "does not show",
         "Verify 'required' is visible": "does not show",
@@ -67,6 +86,7 @@ def test_each_check_can_fail(app):
         "Click 'Twin'": "matches 2 controls",
         "Type x into 'Street'": "no field called 'Street'",
         "GET /\n- Expect status 404": "the status is 200",
+        "POST /broken": "Expect status 500",
     }
     suite = run_tests(app, {number: f"- {step}\n- Press Tab" for number, step in enumerate(steps)})
     for result, cause in zip(suite.results, steps.values(), strict=True):

@@ -51,7 +51,7 @@ def test_what_is_missing_is_not_tried_and_never_passed(report, monkeypatch):
     areas = {"network": [network.addresses], "media": [media.attachments]}
     code, page = report(areas)
     assert (code, "Passed" in page, "not all was tried: media" in page) == (0, False, True)
-    assert "| media | not tried | not tried |" in page and "fumehood[media]" in page
+    assert "| media | not tried | not tried |" in page and ".[media]" in page
     code, page = report({"saved tools": [tools.worker]}, browser=False)
     assert (code, "| saved tools | not tried | not tried |" in page, "no browser starts" in page) == (
         1,

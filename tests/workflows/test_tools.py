@@ -130,6 +130,8 @@ def test_a_long_file_is_read_in_parts_that_add_up(model):
         start = re.findall(r"start=(\d+) has more", text)
     assert len(parts) > 3 and "\n".join(parts) == content
     assert within(model("read_file", path="a/b.txt", start=2, lines=1)) == "line 1"
+    model("write_file", path="~/notes", content="at home")
+    assert within(model("read_file", path="/home/agent/notes")) == within(model("read_file", path="~/notes"))
     assert within(model("list_files")) == "a/"
     assert "past the end" in model.fails("read_file", path="a/b.txt", start=9999)
 

@@ -1,8 +1,9 @@
 """Runs the steps that need no model. Each returns its remark, or raises Failed."""
 
 import functools
+import itertools
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from urllib.parse import unquote
 
 from fumehood.agents import sight
@@ -14,13 +15,11 @@ from fumehood.errors import UsageError
 from fumehood.text import count, one_line
 
 
-async def run(driver: Driver, step: Form) -> str:
+async def run(driver: Driver, step: Form, later: Sequence[Form]) -> str:
     if step.kind == "navigate":
-        await driver.goto(await driver.address(step.address))
-        page = await driver.page()
-        return f"now at {page.url}" + f", with status {page.status}" * ((page.status or 0) >= 400)
+        return await _open(driver, step, later)
     if step.kind == "request":
-        return f"status {(await driver.request(*step.arguments)).status_code}"
+        return await _request(driver, step, later)
     arguments = [driver.filled(each) for each in step.arguments]
     if step.kind == "expect":
         return _expect(driver, *arguments)
@@ -35,6 +34,30 @@ async def run(driver: Driver, step: Form) -> str:
     await driver.page()
     ref = await sight.eventually(functools.partial(_locate, driver, arguments[-1], action))
     return "; ".join(await driver.act(action, ref, arguments[0] * (len(arguments) > 1), secrets.values()))
+
+
+def _until_next(step: Form, later: Sequence[Form]) -> set[str]:
+    """The kinds of the steps that can still see what this one brings."""
+    return {each.kind for each in itertools.takewhile(lambda each: each.kind != step.kind, later)}
+
+
+async def _open(driver: Driver, step: Form, later: Sequence[Form]) -> str:
+    await driver.goto(await driver.address(step.address))
+    if ((page := await driver.page()).status or 0) < 400:
+        return f"now at {page.url}"
+    if _until_next(step, later) <= {"request", "expect", "stored"}:
+        raise Failed(f"the status is {page.status}; if that is right, follow this step with a Verify")
+    return f"now at {page.url}, with status {page.status}"
+
+
+async def _request(driver: Driver, step: Form, later: Sequence[Form]) -> str:
+    status = (await driver.request(*step.arguments)).status_code
+    is_gone_already = status == 404 and step.arguments[0].upper() == "DELETE"
+    if status >= 400 and not is_gone_already and "expect" not in _until_next(step, later):
+        raise Failed(
+            f"the status is {status}; if that is right, follow this step with: Expect status {status}"
+        )
+    return f"status {status}"
 
 
 async def _locate(driver: Driver, name: str, action: str) -> str:

@@ -5,7 +5,7 @@ import errno
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -18,6 +18,7 @@ from fumehood.record.store import Store
 from fumehood.sandbox.files import StrPath
 from fumehood.text import count, harmless, one_line
 
+_HEADING = "# Result:"
 _JUDGES = {"check": "checked", "model": "judged by the model", "cache": "judged by the model earlier"}
 
 
@@ -44,7 +45,7 @@ def markdown(result: RunResult) -> str:
     ]
     asserted = [_assertion(each) for each in result.steps if each.asserts]
     sections = {
-        f"# Result: {_text(result.title)}": [
+        f"{_HEADING} {_text(result.title)}": [
             f"- **{name}:** {_text(fact)}" for name, fact in facts.items() if fact
         ],
         "## Summary": [_text(result.summary)],
@@ -119,6 +120,18 @@ def _writing(outcome: str) -> Iterator[None]:
         raise UsageError(
             f"{outcome}; but {error.filename} cannot be written: {error.strerror}; {remedy}"
         ) from None
+
+
+def check_places(tests: Iterable[Path]) -> None:
+    """Results replace earlier ones, and never a file of the owner's that has the name."""
+    for path in {test.parent / "Result.md" for test in tests}:
+        if path.is_file() and not path.is_symlink():
+            with contextlib.suppress(OSError), path.open("rb") as file:
+                if file.read(len(_HEADING)) not in (b"", _HEADING.encode()):
+                    raise UsageError(
+                        f"{one_line(os.path.relpath(path))} is no test's result, and would be overwritten; "
+                        "move it, or name another file with --result-path"
+                    )
 
 
 def write(

@@ -108,7 +108,8 @@ class Runner(Bound):
         )
         text, result = self._plan.values.shown(step.text), self._result
         try:
-            remark = await (self._fly(pilot, step) if pilot else plain.run(self._driver, step))
+            later = self._plan.steps[self._begun :]
+            remark = await (self._fly(pilot, step) if pilot else plain.run(self._driver, step, later))
         except BaseException as error:
             by = pilot.by if pilot and isinstance(error, Verdict) else "check"
             result.verdict_by, remark = by, f"{error}{_MARKS[by]}" if str(error) else "it was cut short"

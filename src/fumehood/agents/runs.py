@@ -190,6 +190,8 @@ async def run_tests(
     at_once = _whole(concurrency, "concurrency", min(4, os.cpu_count() or 1), _MOST_AT_ONCE)
     if not (found := await offload(find_tests, [paths] if isinstance(paths, str | os.PathLike) else paths)):
         raise UsageError("there is no *_test.md file there; check the path")
+    if not result_path:
+        await offload(reports.check_places, found)
     # All of them first, so that no question about trust comes in the middle of a run.
     plans = {path: await offload(_planned, path, given) for path in _shard(found, shard)}
     results = await _run_all(plans, manner, flags, at_once, on_result or (lambda _: None), elsewhere)

@@ -33,7 +33,7 @@ def _from_hub(name: str, *, may_download: bool) -> Path:
     try:
         import huggingface_hub
     except ModuleNotFoundError:
-        raise MediaError("speech needs an extra; install it with: pip install 'fumehood[media]'") from None
+        raise MediaError("speech needs an extra; install '.[media]' from fumehood's clone") from None
     cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
     if isinstance(cached, str) and _weights_in(Path(cached).parent):
         return Path(cached).parent

@@ -19,7 +19,7 @@ from fumehood.media.decoder import decoder_for
 from fumehood.policy.model import Policy
 from fumehood.sandbox.blocking import Sandbox
 
-_REMEDY = "is missing; run `pip install 'fumehood[media]'`"
+_REMEDY = "is missing; install '.[media]' from fumehood's clone"
 _KEY, _HARMLESS = "marmalade4729", "butterscotch"  # words that Tesseract reads without a slip
 
 

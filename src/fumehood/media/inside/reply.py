@@ -16,4 +16,4 @@ def answer(work: Callable[..., dict[str, Any]]) -> None:
     except Unusable as problem:
         sys.exit(str(problem))
     except ModuleNotFoundError as error:
-        sys.exit(f"{error.name} is not installed; install the extra with: pip install 'fumehood[media]'")
+        sys.exit(f"{error.name} is not installed; install '.[media]' from fumehood's clone")

@@ -8,6 +8,7 @@ from typing import Annotated
 import msgspec
 
 from fumehood.errors import FileError, MissingFileError, UsageError
+from fumehood.isolation.backend import HOME
 from fumehood.policy.base import Text
 from fumehood.policy.units import Size
 from fumehood.sandbox.bridge import on_loop
@@ -22,11 +23,16 @@ Number = Annotated[int, msgspec.Meta(ge=1)]
 _LARGEST = Size(32 << 20)
 
 
+def _meant(path: str) -> str:
+    """Models write paths as for a shell. Taken literally, ~/notes would put a folder named ~ into the project."""
+    return HOME + path[1:] if path.partition("/")[0] == "~" else path
+
+
 @on_loop
 async def _unmasked(files: AsyncFiles, path: str) -> bytes:
     with reported(path):
         remedy = "use run_command, with head, grep or sed"
-        return b"".join([chunk async for chunk in files._chunks(path, _LARGEST, remedy)])
+        return b"".join([chunk async for chunk in files._chunks(_meant(path), _LARGEST, remedy)])
 
 
 @contextlib.contextmanager
@@ -78,7 +84,7 @@ async def write_file(toolbox: Toolbox, path: Text, content: str) -> Reply:
     data = content.encode()
     with _explained(path):
         async with toolbox.kept(_writing):
-            await toolbox.box.files.write(path, data)
+            await toolbox.box.files.write(_meant(path), data)
     return Reply(f"Wrote {count(len(data), 'byte')}.")
 
 
@@ -112,7 +118,7 @@ async def edit_file(toolbox: Toolbox, path: Text, old: Text, new: str, all: bool
                     f"{path} holds a secret, which is masked for you; change it with run_command"
                 )
             data, places = await offload(replaced, data, old.encode(), new.encode(), everywhere=all)
-            await box.files.write(path, data)
+            await box.files.write(_meant(path), data)
     return Reply(f"Replaced in {count(places, 'place')}.")
 
 
@@ -125,7 +131,7 @@ def _entry(info: FileInfo) -> str:
 async def list_files(toolbox: Toolbox, path: str = "", start: Number = 1) -> Reply:
     """List a folder; by default the project's."""
     with _explained(path):
-        listing = "\n".join(_entry(each) for each in await toolbox.box.files.list(path or "."))
+        listing = "\n".join(_entry(each) for each in await toolbox.box.files.list(_meant(path) or "."))
     if not listing:
         return Reply("The folder is empty.")
     return Reply(_part(toolbox.box.job.masker.text(listing), start, None, f"the folder {path or '.'}"))
