@@ -110,6 +110,8 @@ def test_a_runs_life_at_the_command_line(project, state, tmp_path):
     with tarfile.open(tmp_path / "run.tgz") as archive:
         assert archive.extractfile(f"{run['id']}/changes.patch").read().decode() == cli("diff", "last").stdout
     assert cli("runs", "rm", "last").returncode == 2
+    (stranger := project.with_name("stranger")).mkdir()
+    assert "this project has no run" in cli("discard", "last", cwd=stranger).stderr
     assert (
         cli("apply", "last").returncode
         == cli("apply", "last").returncode

@@ -41,11 +41,18 @@ def _find(name: str) -> Kept:
     ):
         return Kept(store, own)
     run = store.find(name)
-    if run.project and not Path(run.project).is_relative_to(here) and (here / ".git").exists():
+    if run.project and not Path(run.project).is_relative_to(here):
         raise UsageError(
             f"this project has no run; the last is {run.id}, in {one_line(run.project)}. Name it by its id"
         )
     return Kept(store, run)
+
+
+def _others_waiting(kept: Kept) -> str:
+    """So that an empty `last` is not taken to mean that earlier work is lost."""
+    runs = kept.store.own_runs()
+    waiting = [run.id for run in runs if run.changes == "pending" and run.project == kept.run.project]
+    return f"; changes wait in {some(waiting)}" if waiting and kept.run.id not in waiting else ""
 
 
 @click.command("diff")
@@ -64,7 +71,7 @@ def show_diff(kept: Kept, *, stat: bool = False) -> None:
             f"run `fumehood exec --resume {kept.run.id} -- true` with its policy, then `fumehood diff last`"
         )
     if not changes.files:
-        say(f"run {kept.run.id} changed no files")
+        say(f"run {kept.run.id} changed no files{_others_waiting(kept)}")
     elif stat:
         for file in changed_files(changes, kept.blobs):
             show(
@@ -115,7 +122,7 @@ def apply_and_tell(kept: Kept, **options: Unpack[ApplyOptions]) -> None:
         place = f"{count(len(applied.files), 'file')} in {one_line(kept.run.project or '')}"
         say(f"applied changes to {place}. To take them back: fumehood apply --undo {name}")
     elif not applied:
-        say(f"run {name} has nothing new to apply")
+        say(f"run {name} has nothing new to apply{_others_waiting(kept)}")
     _tell_details(applied)
     for line in summary.beside_the_files(kept.store, kept.run, ignored=not options.get("include")):
         say(line)

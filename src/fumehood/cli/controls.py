@@ -114,6 +114,6 @@ def freeze_command(lift: bool, status: bool) -> int:
     say(
         "writes are frozen in every run; `fumehood freeze --lift` ends that"
         if frozen
-        else "there is no freeze"
+        else "writes are not frozen"
     )
     return NO if status and not frozen else 0

@@ -22,7 +22,7 @@ from fumehood.text import one_line
 
 _LONGEST_RECORDED_TARGET = 2048
 _UNAPPROVED = {
-    "nobody": "that needs approval, and nobody can be asked",
+    "nobody": "that needs approval, and nobody can be asked (to hold it, set wait under [approvals])",
     "no": "the owner said no",
     "expired": "that needs approval, and no answer came in time",
     "gone": "its sender left while it waited for approval",

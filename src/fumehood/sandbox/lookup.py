@@ -103,7 +103,7 @@ class Lookup:
             return Embedder(folder, own / CACHE if session.policy.record.content else None)
         except ImportError as error:
             raise LookupFailed(
-                f"searching by meaning needs {error.name}; install fumehood[embeddings]"
+                f"searching by meaning needs {error.name}; install '.[embeddings]' from fumehood's clone"
             ) from None
 
     async def inspect(
