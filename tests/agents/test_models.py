@@ -171,23 +171,35 @@ def test_private_data_reaches_a_hosted_model_only_if_the_owner_named_it(model):
 
 @pytest.mark.parametrize("way", ["host port", "private address"])
 def test_what_is_not_on_the_public_web_reaches_a_hosted_model_only_if_the_owner_named_it(
-    model, net, app, way
+    model, net, app, way, project
 ):
     policy = net.policy(allow=[net.a.place], host_ports=[app.port])
 
-    def having_read(url, **options):
-        with Sandbox(policy, job=(job := Job())) as box:
+    def having_read(url):
+        """Each way for another sandbox to come by what was read."""
+        with Sandbox(policy, project, named_workspace=f"w{bool(url):d}", job=(job := Job())) as box:
             assert box.exec(f"curl -fs {url}" if url else "true").exit_code == 0
-        return ask(policy, box={"job": job}, **options)
+            snapshot = box.snapshot()
+        return [
+            {"job": job},
+            {"resume": box.id},
+            {"snapshot": snapshot},
+            {"named_workspace": f"w{bool(url):d}"},
+        ]
 
     name, url = model.use("anthropic"), app.url if way == "host port" else net.a.url
     model.says({"price": 24})
-    with pytest.raises(RefusedError, match=f"private data from .*:{url.rpartition(':')[2]}.* --model {name}"):
-        having_read(url)
+    heirs = having_read(url)
+    for heir in heirs if way == "host port" else heirs[:1]:
+        with pytest.raises(
+            RefusedError, match=f"private data from .*:{url.rpartition(':')[2]}.* --model {name}"
+        ):
+            ask(policy, box=heir)
     assert model.asked == []
-    having_read(None)
-    having_read(url, model=name)
-    assert len(model.asked) == 2
+    for heir in having_read(None)[:2]:
+        ask(policy, box=heir)
+    ask(policy, box=heirs[1], model=name)
+    assert len(model.asked) == 3
 
 
 def test_ollama_gets_the_schema_and_may_not_cut_the_prompt(model, monkeypatch, net):

@@ -23,13 +23,14 @@ def test_the_record_has_the_policy_mounts_limits_commands_decisions_and_changes(
     assert list(found) == [
         "run.start",
         "command.start",
+        "nearby",
         "decision",
         "command.end",
         "spent",
         "changes",
         "run.end",
     ]
-    assert [event["seq"] for event in events(box)] == list(range(1, 9))
+    assert [event["seq"] for event in events(box)] == list(range(1, 10))
     start = found["run.start"]
     assert start["policy"]["network"]["allow"] == [net.a.place]
     assert {"target": "/usr", "source": "/usr", "kind": "shared", "writable": False} in start["mounts"]

@@ -64,7 +64,7 @@ class Judge:
         self.illustrate: Loader | None = None
         self.can_ask = bool(desk.wait)
         self.note = recorder.note
-        self._recorded_marks: set[str] = set()
+        self._recorded_marks: set[tuple[str, str]] = set()
         self._desk = desk
         self._recorder = recorder
         self._upstream = upstream
@@ -108,8 +108,8 @@ class Judge:
         passage = Passage(self, action, decision, list(known), gone)
         fields = self._fields(action, decision) | {"addresses": known}
         state = self.job.state
-        if any(addresses.kind_of(each) != "public" for each in known):
-            state.nearby.add(action.origin)
+        if action.origin not in state.nearby and any(addresses.kind_of(each) != "public" for each in known):
+            self.mark_private(action.origin, is_nearby=True)
         for name in action.secrets if decision.signs_in else ():
             state.typed.pop(name, None)  # typing a password allows one sign-in
         if action.permission == "script":
@@ -200,19 +200,21 @@ class Judge:
             self.on_denial()
         return Refused(action, decision)
 
-    def mark_private(self, source: str) -> None:
-        """Before the first byte of that source's data goes in."""
-        if source not in self.job.state.private:
-            self.job.state.private.add(source)
+    def mark_private(self, source: str, *, is_nearby: bool = False) -> None:
+        """Before the first byte of that source's data goes in. What is nearby is private only from hosted models."""
+        marks = self.job.state.nearby if is_nearby else self.job.state.private
+        if source not in marks:
+            marks.add(source)
             for keep in list(self.job.mark_keepers):
                 keep()
         self.record_marks()
 
     def record_marks(self) -> None:
         """All of the job's: its other sandboxes' data can reach this one, and a kill leaves only the record."""
-        for source in sorted(self.job.state.private - self._recorded_marks):
-            self._recorded_marks.add(source)
-            self._recorder.commit("private", source=source)
+        for kind, marks in (("private", self.job.state.private), ("nearby", self.job.state.nearby)):
+            for source in sorted(each for each in marks if (kind, each) not in self._recorded_marks):
+                self._recorded_marks.add((kind, source))
+                self._recorder.commit(kind, source=source)
 
     def _about(self, action: Action) -> dict[str, object]:
         about: dict[str, object] = {

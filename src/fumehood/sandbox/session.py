@@ -6,7 +6,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from fumehood.sandbox.interpreter import Interpreter
     from fumehood.sandbox.memory import Memory
     from fumehood.sandbox.snapshots import Snapshots
+    from fumehood.saved.snapshots import About
 
 DEFAULT_LIFE = Duration(12 * 3600)  # a night's unattended work
 _BOOT_SECONDS = 600  # where there are no overlays, dependency trees are copied within this time
@@ -207,8 +208,7 @@ class Session:
             self.recorder, self.clock, self.guest.connect, self.guest.background, self.home_loop
         )
         self.boundary.judge.on_denial = self._count_denial
-        for source in sorted(self.start.private):
-            self.boundary.judge.mark_private(source)
+        self._mark(self.start.private, self.start.nearby)
         self.job.stoppers.add(self.stop)
         self.job.mark_keepers.add(self._keep_marks)
         self._keep_marks()
@@ -238,16 +238,21 @@ class Session:
         self._log.add("run.acquire", tenant=tenant, title=shown)
         self._log.commit(status="running", started=time.time(), tenant=tenant, title=shown)
 
-    def take_in(self, private: Sequence[str]) -> None:
+    def take_in(self, about: About) -> None:
         """Stored files are about to go in, with the marks of the job that made them."""
         self.job.state.holds_files = True
-        for source in private:
+        self._mark(about.private, about.nearby)
+
+    def _mark(self, private: Iterable[str], nearby: Iterable[str]) -> None:
+        for source in sorted(private):
             self.boundary.judge.mark_private(source)
+        for source in sorted(nearby):
+            self.boundary.judge.mark_private(source, is_nearby=True)
 
     def _keep_marks(self) -> None:
         try:
             self.boundary.judge.record_marks()
-            self.start.keep_marks(self.job.private)
+            self.start.keep_marks(self.job.private, self.job.state.nearby)
         except (OSError, RecordError) as error:
             self.abort(RecordError(f"a private-data mark could not be stored: {error}"))
 

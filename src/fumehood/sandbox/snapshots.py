@@ -177,7 +177,8 @@ class Snapshots:
                 size = await session.memory.save(partial)
             # Private data may have reached a socket's buffer since the files were taken.
             private = sorted(private_sources(session.policy, session.job.state))
-            return replace(about, tier=session.policy.isolation, size=size, private=private), listings
+            about = replace(about, private=private, nearby=sorted(session.job.state.nearby))
+            return replace(about, tier=session.policy.isolation, size=size), listings
 
         def store(about: About, listings: dict[Part, Listing]) -> Stored:
             planted = sightings_of(self._run.store, session.recorder.log.run)
@@ -233,6 +234,7 @@ class Snapshots:
             named=session.start.named.name if session.start.named else None,
             layers=layers,
             private=sorted(private_sources(session.policy, session.job.state)),
+            nearby=sorted(session.job.state.nearby),
             locked=session.job.state.locked,
             launch=session.start.launch,
         )
@@ -266,7 +268,7 @@ class Snapshots:
             )
         async with self.turn:
             with stored.hold():
-                session.take_in(stored.about.private)
+                session.take_in(stored.about)
                 session.recorder.commit(
                     "rollback", snapshot=stored.about.id, **as_fields(stored.about.planted)
                 )
@@ -287,7 +289,7 @@ class Snapshots:
         is_big = about.files > SMALL_FILES or about.size > SMALL_BYTES
         async with self.turn:
             session.start.held.enter_context(stored.hold())
-            session.take_in(about.private)
+            session.take_in(about)
             session.recorder.commit("mount", snapshot=about.id, path=place, **as_fields(about.planted))
             try:
                 await session.guest.mkdir(place)

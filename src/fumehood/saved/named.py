@@ -29,6 +29,7 @@ class Terms(msgspec.Struct, frozen=True, kw_only=True):
     used: float = 0
     writer: str = ""  # the last run
     private: list[str] = []
+    nearby: list[str] = []
     planted: list[Sighting] = []
 
 
@@ -84,14 +85,20 @@ class Named:
             self.files.mkdir(parents=True, exist_ok=True)
             lock = self.lock()
         try:
-            self.note_use((), run)
+            self.note_use((), (), run)
         except BaseException:
             lock.release()
             raise
         return lock
 
-    def note_use(self, private: Iterable[str], run: str = "") -> None:
-        self.update(used=time.time(), writer=run or None, private=sorted({*self.terms.private, *private}))
+    def note_use(self, private: Iterable[str], nearby: Iterable[str], run: str = "") -> None:
+        terms = self.terms
+        self.update(
+            used=time.time(),
+            writer=run or None,
+            private=sorted({*terms.private, *private}),
+            nearby=sorted({*terms.nearby, *nearby}),
+        )
 
     def remove(self) -> None:
         with self.lock():

@@ -65,6 +65,7 @@ class About(msgspec.Struct, frozen=True, kw_only=True):
     named: str | None = None  # the named workspace that the sandbox had
     layers: dict[Part, list[bytes]] = {}  # by part, the trees that are mounted and not copied
     private: list[str] = []
+    nearby: list[str] = []
     planted: list[Sighting] = []
     locked: Locked = Locked()
     launch: Launch = Launch()

@@ -4,6 +4,7 @@ import contextlib
 import os
 import stat
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,6 +50,7 @@ class Start:
         self.folder_snapshot: Stored | None = None
         self.named: Named | None = None
         self.private: set[str] = set()
+        self.nearby: set[str] = set()
         self.notes: list[str] = []  # for the owner
         self.held = contextlib.ExitStack()
         self.since_ns = 0
@@ -120,6 +122,7 @@ class Start:
         if run.changes == "pending" and self._policy.workspace.mode == "direct":
             raise UsageError(f"run {run.id} has changes waiting; apply them before resuming in direct mode")
         self.private.update(source for event in store.events(run, "run.end") for source in event["private"])
+        self.nearby.update(event["source"] for event in store.events(run, "nearby"))
         if run.changes != "applied":  # or the owner has accepted them
             self._planted = sightings_of(store, run)
         if self._left.were_pruned:
@@ -158,11 +161,13 @@ class Start:
             self._is_writer = True
             self.named.set_terms(self._policy.workspace.named_size, self._policy.workspace.named_keep)
             self.private.update(self.named.terms.private)
+            self.nearby.update(self.named.terms.nearby)
             self._planted += self.named.terms.planted
         if self.source:
             self.held.enter_context(self.source.hold())
             self.private.update(self.source.about.private)
-            self.keep_marks(sorted(self.private))  # its files may be added to a named workspace
+            self.nearby.update(self.source.about.nearby)
+            self.keep_marks(self.private, self.nearby)  # its files may be added to a named workspace
             self._plan_workspace(self.source)
         if self._left and workspace.survey and not workspace.is_direct:
             covered = tuple(f"{path}/" for path in workspace.covered)
@@ -268,10 +273,10 @@ class Start:
                 layers=leftovers.layers_of(self._volumes),
             ).save(self._scratch)
 
-    def keep_marks(self, private: list[str]) -> None:
+    def keep_marks(self, private: Iterable[str], nearby: Iterable[str] = ()) -> None:
         """Before the data can reach a named workspace, since the run may be killed."""
         if self.named and self._is_writer:
-            self.named.note_use(private)
+            self.named.note_use(private, nearby)
 
     def release(self, private: list[str]) -> None:
         with self.held, contextlib.suppress(OSError):  # the marks are kept already; this is its last use

@@ -74,6 +74,7 @@ class Saved(msgspec.Struct):
     compensating: str = ""  # why, once it has turned back
     snapshots: list[str] = []  # the last is the last verified state
     private: list[str] = []
+    nearby: list[str] = []
     spent: dict[str, Spent] = {}
     unknown: dict[str, dict[str, str]] = {}
     doubted: set[tuple[str, str]] = set()  # those of them that are older than the latest submission
@@ -118,6 +119,7 @@ class Journal:
         """What holds a job back outlives its process. What the owner had granted it does not."""
         state = self._job.state
         state.private.update(self.saved.private)
+        state.nearby.update(self.saved.nearby)
         for line, bodies in self.saved.unknown.items():
             state.unknown.setdefault(line, {}).update(bodies)
         for place, spent in self.saved.spent.items():
@@ -153,6 +155,7 @@ class Journal:
         """On the loop, since the gateway changes the job's state there."""
         saved, job = self.saved, self._job
         saved.private, saved.spent, saved.unknown = job.private, job.state.spent, job.state.unknown
+        saved.nearby = sorted(job.state.nearby)
         self.outcome.seconds = self.seconds
         try:
             values = job.masker.value(msgspec.to_builtins(self.outcome.values))
