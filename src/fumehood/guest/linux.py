@@ -17,9 +17,10 @@ libc.posix_spawnattr_setsigdefault(_attributes, _every_signal)
 libc.posix_spawnattr_setflags(_attributes, _SPAWN_SETSIGDEF | _SPAWN_SETSID)
 
 
-def checked(result: int) -> int:
+def checked(result: int, what: str = "") -> int:
     if result < 0:
-        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+        cause = os.strerror(number := ctypes.get_errno())
+        raise OSError(number, f"{what}: {cause}" if what else cause)
     return result
 
 

@@ -56,9 +56,10 @@ class Service:
         return types.ListToolsResult(tools=[listed(each) for each in self._bench.toolbox.tools.values()])
 
     async def _call(self, context: Context, params: types.CallToolRequestParams) -> Result:
-        if not (tool := (tools := self._bench.toolbox.tools).get(params.name)):
-            known = f"there is no tool {params.name[:80]!r}; the tools are {', '.join(tools)}"
-            raise MCPError(types.INVALID_PARAMS, known)
+        try:
+            tool = self._bench.toolbox.named(params.name)
+        except UsageError as error:
+            raise MCPError(types.INVALID_PARAMS, str(error)) from None
         try:
             call = self._find(context, params)
         except UsageError as error:

@@ -1,8 +1,10 @@
-"""The system calls that Python's os module lacks. For the keeper, so standard library only."""
+"""The system calls that Python's os module lacks. For the keeper, so it imports nothing heavy."""
 
 import ctypes
 import os
 import struct
+
+from fumehood.guest.linux import checked
 
 NEW_MOUNTS, NEW_USERS, NEW_PIDS, NEW_NETWORK = 0x20000, 0x10000000, 0x20000000, 0x40000000
 NO_SUID, NO_DEVICES, NO_EXEC, BIND, RECURSIVE, PRIVATE = 2, 4, 8, 0x1000, 0x4000, 0x40000
@@ -17,15 +19,9 @@ _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH, _MOUNT_ATTR_IDMAP = 1, 4, 0x100000
 _libc = ctypes.PyDLL(None, use_errno=True)
 
 
-def _checked(result: int, what: str) -> int:
-    if result < 0:
-        raise OSError(ctypes.get_errno(), f"{what}: {os.strerror(ctypes.get_errno())}")
-    return result
-
-
 def _syscall(what: str, *arguments: int | bytes) -> int:
     words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
-    return _checked(_libc.syscall(*words), what)
+    return checked(_libc.syscall(*words), what)
 
 
 def clone(namespaces: int) -> int:
@@ -43,11 +39,11 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
         ctypes.c_ulong(flags),
         options.encode(),
     )
-    _checked(_libc.mount(*arguments), f"mount {kind or source}")
+    checked(_libc.mount(*arguments), f"mount {kind or source}")
 
 
 def join(fd: int, namespaces: int) -> None:
-    _checked(_libc.setns(fd, namespaces), "join namespaces")
+    checked(_libc.setns(fd, namespaces), "join namespaces")
 
 
 def open_tree(path: str) -> int:

@@ -106,12 +106,16 @@ class Toolbox:
             self._kept[make] = make(self)
         return cast(T, self._kept[make])
 
+    def named(self, name: str) -> Tool:
+        if name not in self.tools:
+            raise UsageError(f"there is no tool {name[:80]!r}; the tools are {', '.join(self.tools)}")
+        return self.tools[name]
+
     async def call(self, name: str, arguments: Mapping[str, Any], progress: Progress | None = None) -> Reply:
         """What goes wrong is a reply too, which says what to try. Cancelling this ends the work."""
         listening = _progress.set(progress)
         try:
-            if not (chosen := self.tools.get(name)):
-                raise UsageError(f"there is no tool {name[:80]!r}; the tools are {', '.join(self.tools)}")
+            chosen = self.named(name)
             reply = await chosen.function(self, **chosen.checked(arguments))
         except FumehoodError as error:
             reply = failure(error, self.box.job.masker.text(str(error)))
