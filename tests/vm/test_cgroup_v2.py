@@ -55,7 +55,6 @@ print(json.dumps(seen))
 
 @pytest.mark.big
 @pytest.mark.timeout(1500)
-@pytest.mark.long
 def test_limits_are_enforced_for_an_ordinary_user(tmp_path, monkeypatch):
     steward = VmMachine._first_command
     job = (

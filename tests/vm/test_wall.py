@@ -108,7 +108,6 @@ def test_a_command_is_held_to_its_own_disk_limit(box):
     assert box.exec(write.format(100_000, 600), limits={"disk": "50KiB"}).limit == "disk"
 
 
-@pytest.mark.long
 def test_the_start_is_not_counted_as_cpu_time():
     with Sandbox(Policy(limits={"cpu_time": "1.5s"}), isolation="vm") as box:
         assert box._core._session.machine.usage().cpu_seconds < 0.5
@@ -134,7 +133,6 @@ def test_after_sigkill_the_vm_is_gone_and_its_work_can_be_applied(project):
     assert (cli("apply", run).returncode, (project / "open.txt").read_text()) == (0, "unfinished\n")
 
 
-@pytest.mark.long
 def test_a_pause_writes_out_mapped_files(project):
     with Sandbox(workspace=project, isolation="vm") as box:
         mapper = box.spawn(["python3", "-S", "-c", _MAPPER])
@@ -145,7 +143,6 @@ def test_a_pause_writes_out_mapped_files(project):
     assert (cli("apply", box.id).returncode, (project / "mapped").read_text()) == (0, "kept")
 
 
-@pytest.mark.long
 def test_a_damaged_booted_guest_is_dropped(tmp_path, monkeypatch):
     monkeypatch.setattr(kit, "booted", lambda *_: tmp_path / "booted/one")
     Sandbox(isolation="vm").close()
@@ -157,7 +154,6 @@ def test_a_damaged_booted_guest_is_dropped(tmp_path, monkeypatch):
         assert ok(box, "echo again") == "again\n"
 
 
-@pytest.mark.long
 def test_the_compartments_share_no_file_or_process(box):
     box.spawn("python3 -m http.server 8000")
     box.wait_for_port(8000)
@@ -180,7 +176,6 @@ def test_the_compartments_share_no_file_or_process(box):
     assert [word in code for word in words] == [False, True, True, False]
 
 
-@pytest.mark.long
 def test_limits_end_the_command_and_a_dead_qemu_ends_the_sandbox():
     with Sandbox(Policy(limits={"memory": "128MiB", "processes": 16}), isolation="vm") as box:
         assert box.exec("dd if=/dev/zero of=/dev/null bs=32M count=1").exit_code == 0
@@ -191,7 +186,6 @@ def test_limits_end_the_command_and_a_dead_qemu_ends_the_sandbox():
             box.exec("sleep 600")
 
 
-@pytest.mark.long
 @pytest.mark.root
 def test_an_ordinary_user_can_run_pause_and_fork():
     with tempfile.TemporaryDirectory() as home:
@@ -204,7 +198,6 @@ def test_an_ordinary_user_can_run_pause_and_fork():
     assert result.stdout.split() == ["kept", "True", "True"], result.stderr
 
 
-@pytest.mark.long
 def test_a_layer_keeps_its_writes_and_direct_mode_hides_credentials(project):
     files = {f"node_modules/p/{number}.js": "one" for number in range(3000)}
     write(project, files | {".gitignore": "node_modules\n", "package.json": "{}"})
@@ -219,7 +212,6 @@ def test_a_layer_keeps_its_writes_and_direct_mode_hides_credentials(project):
         assert (project / "app.txt").read_text() == "two\n"
 
 
-@pytest.mark.long
 def test_a_template_with_a_system_of_its_own(tmp_path, state):
     sh(f"tar -chf {tmp_path}/base.tar /bin/sh $(ldd /bin/sh | grep -o '/[^ ]*')")
     template = {"base": str(tmp_path / "base.tar"), "root_setup": ["echo made > /etc/made"]}
