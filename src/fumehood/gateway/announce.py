@@ -2,20 +2,18 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 import msgspec
 
 from fumehood.errors import ApprovalError, SecretError
 from fumehood.gateway import client
-from fumehood.gateway.approvals import Answer, Approval, Desk
+from fumehood.gateway.approvals import Answer, Approval, Approver, Desk
 from fumehood.gateway.commands import HostCommands
 from fumehood.gateway.upstream import Unreachable, Upstream
 from fumehood.policy.services import Url
 from fumehood.record.recorder import Recorder
 from fumehood.threads import call_back
-
-Approver = Callable[[Approval], bool | str | Awaitable[bool | str] | None]
 
 
 async def answer_of(

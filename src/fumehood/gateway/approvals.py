@@ -8,7 +8,7 @@ import asyncio
 import os
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import msgspec
@@ -84,6 +84,9 @@ class _Held:
         if not self.outcome.done():
             self.outcome.set_result(outcome)
             self.by = by
+
+
+Approver = Callable[[Approval], bool | str | Awaitable[bool | str] | None]
 
 
 class Desk:

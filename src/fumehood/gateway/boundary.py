@@ -3,29 +3,27 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fumehood.errors import SecretError
-from fumehood.gateway import announce
-from fumehood.gateway.announce import Approver
-from fumehood.gateway.approvals import Desk
+from fumehood.gateway.approvals import Approver, Desk
 from fumehood.gateway.authority import Authority
 from fumehood.gateway.clock import Clock
 from fumehood.gateway.commands import HostCommands
-from fumehood.gateway.credentials import Credentials
-from fumehood.gateway.gateway import Gateway
 from fumehood.gateway.job import Job
-from fumehood.gateway.judge import Judge
 from fumehood.gateway.planted import planted_for
 from fumehood.gateway.secrets import Secrets
 from fumehood.gateway.streams import Stream
 from fumehood.gateway.tools import Tools
 from fumehood.gateway.upstream import Upstream
 from fumehood.policy.model import Policy
-from fumehood.policy.rules.job import private_sources
 from fumehood.policy.units import Wait
 from fumehood.record.control import is_watched
 from fumehood.record.recorder import Recorder
+
+if TYPE_CHECKING:
+    from fumehood.gateway.gateway import Gateway
+    from fumehood.gateway.judge import Judge
 
 _USUAL_WAIT = 120
 
@@ -78,6 +76,13 @@ class Boundary:
         background: Callable[[Coroutine[Any, Any, None]], object],
         home_loop: asyncio.AbstractEventLoop | None,
     ) -> None:
+        # Here, so that a process's first sandbox boots while these load.
+        from fumehood.gateway import announce
+        from fumehood.gateway.credentials import Credentials
+        from fumehood.gateway.gateway import Gateway
+        from fumehood.gateway.judge import Judge
+        from fumehood.policy.rules.job import private_sources
+
         policy, (job, tools, approver, dry_run, supervised, narrow, _) = self._policy, self._owner
         job.state.dry_run |= dry_run
         job.state.supervised |= supervised

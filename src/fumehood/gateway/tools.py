@@ -5,18 +5,19 @@ import contextlib
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from fumehood.errors import PolicyError, ToolError, UsageError
-from fumehood.gateway.judge import Judge
 from fumehood.gateway.messages import BadMessage
-from fumehood.gateway.writes import Write
 from fumehood.policy.actions import REQUEST_SOURCE, Action
 from fumehood.policy.model import Policy
 from fumehood.policy.payload import Payload
 from fumehood.threads import call_back
+
+if TYPE_CHECKING:
+    from fumehood.gateway.judge import Judge
 
 Function = Callable[..., Any]
 _MOST_RUNNING = 16
@@ -89,6 +90,8 @@ class Tools:
         self, judge: Judge, request: Action, gone: asyncio.Future[None]
     ) -> tuple[int, dict[str, Any]]:
         """The status and the JSON of the reply."""
+        from fumehood.gateway.writes import Write
+
         name = request.path.removeprefix("/")
         if name not in self._tools or request.method != "POST" or request.payload is None:
             raise BadMessage("there is no such tool; GET / lists them, and POST /NAME calls one")

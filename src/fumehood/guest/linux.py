@@ -1,15 +1,39 @@
-"""Calls that some builds of Python lack, such as conda's, which are compiled against an old C library."""
+"""Calls that some builds of Python lack, such as conda's, which are compiled against an old C library.
 
-import ctypes
+`ctypes` itself loads `sysconfig` and `threading`, which would add a seventh to each sandbox's start.
+"""
+
+import _ctypes
 import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_Simple: Any = _ctypes._SimpleCData
+_Int, _Long, _Text = (type(_Simple)(code, (_Simple,), {"_type_": code}) for code in "ilz")
+
+
+class _Function(_ctypes.CFuncPtr):
+    _flags_ = _ctypes.FUNCFLAG_CDECL | _ctypes.FUNCFLAG_USE_ERRNO
+    _restype_ = _Int
+
+
+class _Library:
+    _handle = _ctypes.dlopen(None)  # type: ignore[arg-type]
+
+    def __getattr__(self, name: str) -> Any:
+        setattr(self, name, function := _Function((name, self)))  # type: ignore[arg-type]
+        return function
+
 
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # the same on every processor
 _SIGKILL = 9
 _MFD_CLOEXEC = 1
 _SPAWN_SETSIGDEF, _SPAWN_SETSID = 0x04, 0x80
-_OPAQUE = ctypes.c_long * 64  # larger than any C library's spawn attributes, file actions or signal set
+_OPAQUE = _Long * 64  # larger than any C library's spawn attributes, file actions or signal set
 
-libc = ctypes.CDLL(None, use_errno=True)
+libc = _Library()
 _attributes = _OPAQUE()
 libc.posix_spawnattr_init(_attributes)
 libc.sigfillset(_every_signal := _OPAQUE())
@@ -19,7 +43,7 @@ libc.posix_spawnattr_setflags(_attributes, _SPAWN_SETSIGDEF | _SPAWN_SETSID)
 
 def checked(result: int, what: str = "") -> int:
     if result < 0:
-        cause = os.strerror(number := ctypes.get_errno())
+        cause = os.strerror(number := _ctypes.get_errno())
         raise OSError(number, f"{what}: {cause}" if what else cause)
     return result
 
@@ -30,17 +54,17 @@ def memory_file(name: bytes) -> int:
 
 def open_process(pid: int) -> int:
     """A descriptor that stays with this process when its id is given out again."""
-    return checked(libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))))
+    return checked(libc.syscall(*map(_Long, (_PIDFD_OPEN, pid, 0))))
 
 
 def kill_process(pidfd: int) -> None:
-    checked(libc.syscall(*map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, pidfd, _SIGKILL, 0, 0))))
+    checked(libc.syscall(*map(_Long, (_PIDFD_SEND_SIGNAL, pidfd, _SIGKILL, 0, 0))))
 
 
-def _strings(values: list[bytes]) -> ctypes.Array[ctypes.c_char_p]:
+def _strings(values: list[bytes]) -> object:
     if b"\0" in b"".join(values):
         raise ValueError("embedded null byte")
-    return (ctypes.c_char_p * (len(values) + 1))(*values)
+    return (_Text * (len(values) + 1))(*values)
 
 
 def spawn_session(
@@ -55,9 +79,9 @@ def spawn_session(
             libc.posix_spawn_file_actions_adddup2(actions, source, number)
         else:
             libc.posix_spawn_file_actions_addopen(actions, number, source, os.O_RDWR, 0)
-    pid = ctypes.c_int()
-    error = libc.posix_spawn(ctypes.byref(pid), program, actions, _attributes, arguments, variables)
+    pid = _Int()
+    error = libc.posix_spawn(_ctypes.byref(pid), program, actions, _attributes, arguments, variables)
     libc.posix_spawn_file_actions_destroy(actions)
     if error:
         raise OSError(error, os.strerror(error), program)
-    return pid.value
+    return int(pid.value)

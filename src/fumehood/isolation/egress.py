@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from fumehood.gateway.gateway import Gateway
 from fumehood.gateway.names import Names
 from fumehood.isolation.guest import Guest
 from fumehood.policy import hosts
 from fumehood.wire.frames import GATEWAY_ADDRESS, PROXY_PORT
+
+if TYPE_CHECKING:
+    from fumehood.gateway.gateway import Gateway
 
 PROXY_URL = f"http://{GATEWAY_ADDRESS}:{PROXY_PORT}"
 MOST_CONNECTIONS = 1024  # more wait their turn

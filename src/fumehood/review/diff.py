@@ -20,6 +20,7 @@ from fumehood.workspace.base import Version
 from fumehood.workspace.changes import Change
 from fumehood.workspace.commits import Listing
 from fumehood.workspace.kept import Kept, commits_folder
+from fumehood.workspace.originals import stored_bytes
 
 if TYPE_CHECKING:
     from fumehood.workspace.bundles import Addition
@@ -77,7 +78,7 @@ class Diff:
 
     def _blob(self, digest: str) -> bytes:
         with contextlib.suppress(FileNotFoundError):
-            if hashlib.sha256(data := (self.kept.blobs / digest).read_bytes()).hexdigest() == digest:
+            if hashlib.sha256(data := stored_bytes(self.kept.blobs, digest)).hexdigest() == digest:
                 return data
         raise RecordError(
             f"the kept content of run {self.kept.run.id} is damaged; see `fumehood runs verify`"

@@ -140,7 +140,7 @@ class GuestTree:
         finally:
             self._wait(chunks.aclose())
 
-    def move_out(self, path: str, target: Path) -> bool:
+    def move_out(self, path: str, target: str) -> bool:
         return False
 
 

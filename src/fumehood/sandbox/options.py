@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 from fumehood.errors import UsageError
-from fumehood.gateway.announce import Approver
+from fumehood.gateway.approvals import Approver
 from fumehood.gateway.boundary import Owner
 from fumehood.gateway.job import Job
 from fumehood.gateway.tools import Function, Tools

@@ -4,6 +4,8 @@ The copies get names of ours and lose their directives, so the change cannot con
 Both versions are scanned, and only what the new one adds is reported.
 """
 
+import asyncio
+import itertools
 import os
 import re
 import sysconfig
@@ -22,7 +24,7 @@ from fumehood.workspace.changes import Change
 
 _SECONDS = 300
 _LARGEST = 4 << 20
-_BATCH = 1000
+_BATCH, _WRITTEN_AT_ONCE = 1000, 50
 _NOT_FOUND = 127
 _DIRECTIVE = re.compile(rb"(?i)(eslint|oxlint)(?=-disable)|shellcheck(?=\s)")
 _SHEBANGS = {".sh": rb"#!.*\b(ba|da|k)?sh\b", ".py": rb"#!.*\bpython", ".js": rb"#!.*\bnode\b"}
@@ -133,8 +135,8 @@ async def _scan(box: AsyncSandbox, program: str, scanner: Scanner, files: list[_
         for number, file in enumerate(files)
         for age, data in file.versions.items()
     }
-    for name, data in names.items():
-        await box.files.write(name, data)
+    for some_files in itertools.batched(names.items(), _WRITTEN_AT_ONCE, strict=False):
+        await asyncio.gather(*itertools.starmap(box.files.write, some_files))
     result = await box.exec([program, *scanner.arguments.split(), *names], timeout=_SECONDS)
     if result.exit_code == 0 or (result.exit_code == 1 and re.search(f"(?m)^{scanner.line}", result.stdout)):
         return _new_findings(scanner, files, result.stdout)

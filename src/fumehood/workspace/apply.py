@@ -13,7 +13,7 @@ from fumehood.workspace.base import EXECUTABLE, LINK, Version
 from fumehood.workspace.changes import LARGEST_TEXT, Change
 from fumehood.workspace.journal import Edit, Swap, fingerprint, mark
 from fumehood.workspace.merge import merge
-from fumehood.workspace.originals import store_bytes
+from fumehood.workspace.originals import is_stored, store_bytes, stored_bytes
 from fumehood.workspace.present import Found
 from fumehood.workspace.renames import LARGEST_COMPARED, paired, renames
 
@@ -63,7 +63,7 @@ class Plan:
         return found.version if (found := self._now(path)) else None
 
     def _read(self, version: Version) -> bytes:
-        return (self._blobs / version.digest).read_bytes()
+        return stored_bytes(self._blobs, version.digest)
 
     def add(
         self, changes: list[Change], started_with: bytes = b"", modes: Mapping[str, int | None] = {}
@@ -156,7 +156,7 @@ class Plan:
     def _preserve(self, path: str) -> Version | None:
         """Keep the owner's version, for an undo."""
         version = self._version(path)
-        if not version or (self._blobs / version.digest).exists():
+        if not version or is_stored(self._blobs, version.digest):
             return version
         if store_bytes(self._blobs, present.content(self._project, path))[0] != version.digest:
             raise ConflictError(f"nothing was changed, because {one_line(path)} is being written; try again")

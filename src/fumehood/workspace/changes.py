@@ -1,6 +1,7 @@
 """What a sandbox changed, computed from bytes and with the ignore rules that it started with."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -16,7 +17,7 @@ from fumehood.isolation.guest import Entry
 from fumehood.policy.units import Size
 from fumehood.workspace import commits, project
 from fumehood.workspace.base import LINK, Base, Version, git_mode
-from fumehood.workspace.originals import share, store_bytes
+from fumehood.workspace.originals import is_stored, share, store_bytes
 from fumehood.workspace.survey import DEEPEST, MOST_FILES
 from fumehood.workspace.trees import Tree
 
@@ -237,16 +238,21 @@ class Collector:
                 return
 
     def _keep(self, path: str, entry: Entry, version: Version) -> Version:
-        self._blobs.mkdir(parents=True, exist_ok=True)
-        blob = self._blobs / version.digest
-        if blob.exists() or (version.mode != LINK and self._tree.move_out(path, blob)):
+        if is_stored(self._folder_of_blobs, version.digest) or (
+            version.mode != LINK and self._tree.move_out(path, f"{self._blobs}/{version.digest}")
+        ):
             return version
         return Version(version.mode, *store_bytes(self._blobs, self._content(path, entry)))
 
+    @functools.cached_property
+    def _folder_of_blobs(self) -> Path:
+        """Made only once there is something to keep."""
+        self._blobs.mkdir(parents=True, exist_ok=True)
+        return self._blobs
+
     def _add(self, name: bytes, new: Version | None, *, behind: bool, owner_only: bool = False) -> None:
         old = self._base.files.get(name, (None,))[0]
-        if old and not (self._blobs / old.digest).exists():
-            self._blobs.mkdir(parents=True, exist_ok=True)
+        if old and not is_stored(self._folder_of_blobs, old.digest):
             share(old.digest, self._originals, self._blobs)
         (self._found.behind if behind else self._found.files).append(Change(name, old, new, owner_only))
 

@@ -120,7 +120,7 @@ def keep(
     for name in new:
         (copy := target / "objects" / name).parent.mkdir(exist_ok=True)
         source, path = found[name]
-        if not source.move_out(path, copy):
+        if not source.move_out(path, str(copy)):
             copy.write_bytes(b"".join(source.read(path)))
     branches = {name.replace(b"refs/stash", b"refs/heads/stash"): value for name, value in moved.items()}
     is_sha256 = len(next(iter(branches.values()))) == 64

@@ -17,9 +17,8 @@ from fumehood.workspace.branches import Branch
 from fumehood.workspace.bundles import Arrival
 from fumehood.workspace.changes import Change, is_git_name, link_stays_inside
 from fumehood.workspace.journal import Journal, Swap
-from fumehood.workspace.kept import UNDO, Kept, digest_of, under
-from fumehood.workspace.originals import store_bytes
-from fumehood.workspace.trees import chunks_of
+from fumehood.workspace.kept import UNDO, Kept, under
+from fumehood.workspace.originals import is_intact, share, stored_bytes
 
 _MOST_NAMED = 1000  # in the event
 
@@ -33,7 +32,7 @@ class Outcome(NamedTuple):
 def _is_sound(change: Change, blobs: Path) -> bool:
     """The collector has checked this already; but what it stored could have been edited since."""
     return not any(part in ("", ".", "..") or is_git_name(part) for part in change.path.split("/")) and all(
-        digest_of(blobs / version.digest) == version.digest for version in (change.old, change.new) if version
+        is_intact(blobs, version.digest) for version in (change.old, change.new) if version
     )
 
 
@@ -65,12 +64,9 @@ class Homecoming:
 
     def _share(self, version: Version) -> None:
         """An undo has its own names for the content, so that it outlasts a discard."""
-        source = self._kept.blobs / version.digest
-        try:
-            (self._blobs / version.digest).unlink(missing_ok=True)
-            os.link(source, self._blobs / version.digest)
-        except PermissionError:  # a disk without hard links
-            store_bytes(self._blobs, chunks_of(source))
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{self._blobs}/{version.digest}")
+        share(version.digest, self._kept.blobs, self._blobs)
 
     def apply(
         self, chosen: list[Change], arrivals: list[Arrival], *, markers: bool, commits_wait: bool
@@ -106,7 +102,7 @@ class Homecoming:
         blobs = self._kept.blobs
         if not _is_sound(change, blobs):
             raise _damaged(change.path)
-        link = change.new and change.new.mode == LINK and (blobs / change.new.digest).read_bytes()
+        link = change.new and change.new.mode == LINK and stored_bytes(blobs, change.new.digest)
         if link and not link_stays_inside(change.path, os.fsdecode(link)):
             raise _damaged(change.path)
         for version in filter(None, (change.old, change.new)):

@@ -17,7 +17,7 @@ from fumehood.record.log import Log
 from fumehood.record.masker import Masker
 from fumehood.record.store import STRANDED, Run, Store, beside
 from fumehood.workspace.changes import LARGEST_TEXT, Change, ChangeSet
-from fumehood.workspace.originals import store_bytes
+from fumehood.workspace.originals import is_intact, store_bytes, stored_bytes
 
 if TYPE_CHECKING:
     from fumehood.workspace.bundles import Arrival, Sandboxes
@@ -44,7 +44,7 @@ def mask(changes: ChangeSet, blobs: Path, masker: Masker) -> None:
     """The files themselves must come home as they are; what is shown of them must hold no secret."""
     for change in changes.files if masker else ():
         for version in filter(None, (change.old, change.new)):
-            if version.size <= LARGEST_TEXT and masker.finds(data := (blobs / version.digest).read_bytes()):
+            if version.size <= LARGEST_TEXT and masker.finds(data := stored_bytes(blobs, version.digest)):
                 changes.masked[version.digest] = store_bytes(blobs, [masker.data(data)])[0]
 
 
@@ -142,7 +142,7 @@ class Kept:
     def verify(self) -> None:
         for change in self.changes().files if self.run.changes != "discarded" else ():
             for version in filter(None, (change.old, change.new)):
-                if digest_of(self.blobs / version.digest) != version.digest:
+                if not is_intact(self.blobs, version.digest):
                     raise RecordError(f"the kept content of {change.path!r} was edited or removed")
 
     def patch(self, *, binary: float | None = None) -> Iterator[bytes]:
@@ -239,10 +239,3 @@ def under(paths: Sequence[str], changes: list[Change], noun: str, blobs: Path) -
     pairs = [{name, move.source} for name, move in renames(changes, blobs).items()]
     names = set(found).union(*(pair for pair in pairs if pair & found.keys()))
     return [change for change in changes if change.name in names]
-
-
-def digest_of(path: Path) -> str | None:
-    if not path.is_file():
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

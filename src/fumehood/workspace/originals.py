@@ -38,6 +38,25 @@ def store_bytes(folder: Path, chunks: Iterable[bytes]) -> tuple[str, int]:
     return digest.hexdigest(), size
 
 
+def stored_bytes(folder: Path, digest: str) -> bytes:
+    with open(f"{folder}/{digest}", "rb", buffering=0) as file:  # joining a Path takes longer than reading
+        return file.read()
+
+
+def is_stored(folder: Path, digest: str) -> bool:
+    return os.access(f"{folder}/{digest}", os.F_OK)
+
+
+def is_intact(folder: Path, digest: str) -> bool:
+    found = hashlib.sha256()
+    try:
+        for chunk in chunks_of(f"{folder}/{digest}"):
+            found.update(chunk)
+    except OSError:
+        return False
+    return found.hexdigest() == digest
+
+
 def share(digest: str, source: Path, target: Path) -> None:
     """Have the content of one such folder in another too."""
     try:

@@ -4,7 +4,9 @@ import base64
 import difflib
 import functools
 import hashlib
+import io
 import itertools
+import operator
 import os
 import re
 import zlib
@@ -17,6 +19,7 @@ from msgspec.structs import replace
 from fumehood.errors import WorkspaceError
 from fumehood.workspace.base import LINK, Version
 from fumehood.workspace.changes import LARGEST_TEXT, ChangeSet
+from fumehood.workspace.originals import stored_bytes
 from fumehood.workspace.renames import renames
 from fumehood.workspace.trees import chunks_of
 
@@ -27,7 +30,6 @@ _CONTEXT = 3
 _MOST_BINARY = 16 << 20  # bytes in one patch, unless more is asked for
 _ROW = 52  # bytes of a binary patch to a line, whose first letter gives their number
 _LENGTHS = b" ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
-_LINE = rb"[^\n]*\n|[^\n]+"
 _PRINTABLE = bytes(range(32, 127)) + b"\t\n\r"
 
 
@@ -50,7 +52,7 @@ def _texts(blobs: Path, old: Version | None, new: Version | None) -> tuple[bytes
     """None for content that is not text. What was text stays text, whatever was added to it."""
     if any(version and version.size > LARGEST_TEXT for version in (old, new)):
         return None
-    before, after = ((blobs / version.digest).read_bytes() if version else b"" for version in (old, new))
+    before, after = (stored_bytes(blobs, version.digest) if version else b"" for version in (old, new))
     if (not _is_text(after) and not (before and _is_text(before))) or not (_is_text(before) or after):
         return None
     return before, after
@@ -66,7 +68,9 @@ def _span(start: int, end: int) -> bytes:
 
 
 def _shared(a: list[bytes], b: list[bytes]) -> int:
-    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    return next(
+        itertools.compress(itertools.count(), map(operator.ne, a, b, strict=False)), min(len(a), len(b))
+    )
 
 
 class _Bounded(difflib.SequenceMatcher[bytes]):
@@ -96,7 +100,7 @@ class _Matcher(difflib.SequenceMatcher[bytes]):
         tail = _shared(old[head:][::-1], new[head:][::-1])
         middles = old[head : len(old) - tail], new[head : len(new) - tail]
         inner = []
-        if max(map(len, middles)) <= _MOST_COMPARED:
+        if all(middles) and 1 < max(map(len, middles)) <= _MOST_COMPARED:
             inner = _Bounded(*middles).get_matching_blocks()[:-1]
         blocks = [(0, 0, head), *((a + head, b + head, size) for a, b, size in inner)]
         blocks += [(len(old) - tail, len(new) - tail, tail), (len(old), len(new), 0)]
@@ -117,7 +121,7 @@ def _hunks(before: bytes, after: bytes) -> Iterator[bytes]:
     if before.count(b"\n") + after.count(b"\n") > _MOST_LINES:
         yield from _one_hunk(before, after)
         return
-    old, new = re.findall(_LINE, before), re.findall(_LINE, after)
+    old, new = io.BytesIO(before).readlines(), io.BytesIO(after).readlines()
     for group in _Matcher(old, new).get_grouped_opcodes(_CONTEXT):
         yield b"@@ -%s +%s @@\n" % (_span(group[0][1], group[-1][2]), _span(group[0][3], group[-1][4]))
         for action, old_start, old_end, new_start, new_end in group:

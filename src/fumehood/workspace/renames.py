@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fumehood.workspace.base import LINK, Version
 from fumehood.workspace.changes import Change
+from fumehood.workspace.originals import stored_bytes
 
 LARGEST_COMPARED = 1 << 20
 _MOST_BYTES_COMPARED = 32 << 20  # on each side; past it, only equal files are paired
@@ -89,6 +90,6 @@ def renames(changes: Iterable[Change], blobs: Path) -> dict[bytes, Rename]:
     return paired(
         gone,
         come,
-        lambda name: (blobs / gone[name].digest).read_bytes(),
-        lambda name: (blobs / come[name].digest).read_bytes(),
+        lambda name: stored_bytes(blobs, gone[name].digest),
+        lambda name: stored_bytes(blobs, come[name].digest),
     )

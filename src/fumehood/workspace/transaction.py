@@ -22,6 +22,7 @@ from fumehood.workspace import present
 from fumehood.workspace.base import EXECUTABLE, LINK
 from fumehood.workspace.journal import Edit, Journal, Swap, fingerprint
 from fumehood.workspace.kept import JOURNAL, UNDO
+from fumehood.workspace.originals import stored_bytes
 from fumehood.workspace.trees import chunks_of, opened
 
 _MOST_FLUSHED = 200  # one at a time; for more, flushing the whole disk is quicker
@@ -40,7 +41,7 @@ def _inherit_owner(name: str, folder: int, model: os.stat_result) -> None:
         )
 
 
-def _create(name: str, folder: int, blob: Path, edit: Edit, *, executable: bool) -> None:
+def _create(name: str, folder: int, blob: str, edit: Edit, *, executable: bool) -> None:
     widest = (0o700 if edit.owner_only or edit.mode is not None else 0o777) & (0o777 if executable else 0o666)
     with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, widest, dir_fd=folder), "wb") as file:
         file.writelines(chunks_of(blob))
@@ -93,12 +94,12 @@ class Transaction:
         if not edit.after:
             return
         folder, _, name = path.rpartition("/")
-        blob = self._blobs / edit.after.digest
+        blob = f"{self._blobs}/{edit.after.digest}"
         with _reported(edit.path):
             self._make_folder(folder, os.path.dirname(edit.path))
             with opened(self._top, folder) as fd:
                 if edit.after.mode == LINK:
-                    os.symlink(blob.read_bytes(), name, dir_fd=fd)
+                    os.symlink(stored_bytes(self._blobs, edit.after.digest), name, dir_fd=fd)
                 else:
                     _create(name, fd, blob, edit, executable=edit.after.mode == EXECUTABLE)
                     self._staged.append(path)

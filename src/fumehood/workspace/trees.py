@@ -27,7 +27,7 @@ class Tree(Protocol):
 
     def read(self, path: str) -> Iterator[bytes]: ...
 
-    def move_out(self, path: str, target: Path) -> bool:
+    def move_out(self, path: str, target: str) -> bool:
         """Give the file a second name outside the tree, if it will never change again."""
 
 
@@ -90,7 +90,7 @@ class HostTree:
         with opened(self._top, folder) as fd:
             yield from chunks_of(name, fd)
 
-    def move_out(self, path: str, target: Path) -> bool:
+    def move_out(self, path: str, target: str) -> bool:
         """A hard link needs no room, so work is kept even on a full disk."""
         if not self._finished:
             return False
@@ -100,5 +100,5 @@ class HostTree:
                 os.link(name, target, src_dir_fd=fd, follow_symlinks=False)
             except PermissionError:  # a disk without hard links
                 return False
-        target.chmod(target.stat().st_mode & 0o777 | 0o600)  # the file may yet be resumed from
+        os.chmod(target, os.stat(target).st_mode & 0o777 | 0o600)  # the file may yet be resumed from
         return True

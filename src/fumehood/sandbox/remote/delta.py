@@ -4,6 +4,7 @@ The server compares stamps alone. What counts as a change, and what may come hom
 """
 
 import contextlib
+import functools
 import os
 import shutil
 import stat
@@ -123,20 +124,21 @@ def remove(copy: Path, path: str) -> None:
         os.unlink(name, dir_fd=fd)
 
 
-def _place(archive: tarfile.TarFile, member: tarfile.TarInfo, copy: Path) -> None:
-    folder, _, name = member.name.rpartition("/")
-    target = real_folder(copy, folder, None) / name
-    if target.is_dir() and not target.is_symlink():
-        remove_tree(target)
-    target.unlink(missing_ok=True)
+def _place(archive: tarfile.TarFile, member: tarfile.TarInfo, target: str) -> None:
+    try:
+        os.unlink(target)
+    except IsADirectoryError:
+        remove_tree(Path(target))
+    except FileNotFoundError:
+        pass
     if member.issym():
-        target.symlink_to(member.linkname)
+        os.symlink(member.linkname, target)
     elif (
         member.type == tarfile.REGTYPE and not member.issparse() and (content := archive.extractfile(member))
     ):
-        with target.open("xb") as file:
+        with open(target, "xb") as file:
             shutil.copyfileobj(content, file)
-        target.chmod(member.mode & 0o777 | 0o400)
+            os.fchmod(file.fileno(), member.mode & 0o777 | 0o400)
     else:
         os.mkfifo(target)
 
@@ -152,6 +154,8 @@ def catch_up(source: IO[bytes], copy: Path, before: set[str]) -> set[str]:
 def lay_over(source: IO[bytes], copy: Path) -> set[str]:
     """Onto the client's private copy, never through a link. Returns the paths written."""
     written = set()
+    # Only the latest: a file cannot replace the folder that it lies in, but it can replace any other.
+    way_to = functools.lru_cache(maxsize=1)(lambda folder: real_folder(copy, folder, None))
     try:
         with tarfile.open(fileobj=source, mode="r:") as archive:
             for member in archive:
@@ -160,7 +164,8 @@ def lay_over(source: IO[bytes], copy: Path) -> set[str]:
                 if member.ischr():
                     remove(copy, member.name)
                 else:
-                    _place(archive, member, copy)
+                    folder, _, name = member.name.rpartition("/")
+                    _place(archive, member, f"{way_to(folder)}/{name}")
                     written.add(member.name)
     except (tarfile.TarError, ValueError, OSError) as error:
         raise WorkspaceError(

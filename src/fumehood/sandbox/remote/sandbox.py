@@ -12,7 +12,7 @@ import msgspec
 
 from fumehood.errors import AccessError, ApprovalError, FumehoodError, SandboxError, ServerError, UsageError
 from fumehood.gateway import announce
-from fumehood.gateway.approvals import Answer, Approval
+from fumehood.gateway.approvals import Answer, Approval, Approver
 from fumehood.isolation.backend import Backend
 from fumehood.policy.model import Policy
 from fumehood.record.refusals import Refusal
@@ -149,7 +149,7 @@ class RemoteSandbox(Proxy, AsyncSandbox):
             line.error = line.error or error
         await self._close()
 
-    async def _consult(self, approver: announce.Approver, approval: Approval) -> None:
+    async def _consult(self, approver: Approver, approval: Approval) -> None:
         answer = await announce.answer_of(approver, self._line.home_loop, approval, lambda _: None)
         with contextlib.suppress(ApprovalError):  # it has lapsed meanwhile
             if answer:
