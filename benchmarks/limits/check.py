@@ -13,13 +13,11 @@ import time
 import traceback
 from pathlib import Path
 
-import parsers
 from table import Input, Limit, Refusal
 
 from fumehood.errors import FumehoodError
+from fumehood.isolation.process import summon
 from fumehood.record.home import remove_tree
-
-MOST_SECONDS = 20  # of CPU
 
 
 def _outcome(limit: Limit, make: Input, must: str) -> tuple[bool, str]:
@@ -28,7 +26,7 @@ def _outcome(limit: Limit, make: Input, must: str) -> tuple[bool, str]:
         limit.attempt(given)
     except (FumehoodError, Refusal) as error:
         is_right = must != "pass" and (must != "refuse" or limit.refusal in str(error))
-        said = "refused" if is_right else f"refused: {str(error)[:200]}"
+        said = f"refused: {str(error)[: 60 if is_right else 200]}"
     else:
         is_right, said = must != "refuse", "passed"
     return is_right, f"{time.process_time() - began:5.2f} s  {said}"
@@ -39,9 +37,11 @@ def _in_child(limit: Limit, make: Input, must: str, folder: str, told: int) -> N
     try:
         os.chdir(folder)
         os.environ["FUMEHOOD_HOME"] = f"{folder}/state"
+        if not limit.quick:
+            summon.keeper()  # now, so that no sandbox inherits the caps
         resource.setrlimit(resource.RLIMIT_DATA, (limit.memory, limit.memory))
-        resource.setrlimit(resource.RLIMIT_CPU, (MOST_SECONDS, MOST_SECONDS))
-        signal.alarm(MOST_SECONDS * 30)
+        resource.setrlimit(resource.RLIMIT_CPU, (limit.seconds, limit.seconds))
+        signal.alarm(limit.seconds * 30)
         is_right, said = _outcome(limit, make, must)
     except BaseException as error:  # noqa: BLE001
         traceback.clear_frames(error.__traceback__)
@@ -67,8 +67,11 @@ def tried(limit: Limit, shape: str, make: Input, must: str) -> bool:
 def main(words: list[str]) -> int:
     only_quick, words = "--quick" in words, [each for each in words if each != "--quick"]
     results = []
-    for limit in parsers.LIMITS + ([] if only_quick else importlib.import_module("live").LIMITS):
-        inputs = [("just under", limit.under, "pass"), ("far over", limit.over, "refuse")]
+    tables = ["parsers"] if only_quick else ["parsers", "live", "features"]
+    for limit in (limit for table in tables for limit in importlib.import_module(table).LIMITS):
+        inputs = [("just under", limit.under, "pass")] + [("far over", limit.over, "refuse")] * bool(
+            limit.over
+        )
         inputs += [(shape, make, "either") for shape, make in limit.awkward.items() if not only_quick]
         for each in inputs if limit.quick or not only_quick else ():
             if not words or any(word in f"{limit.name}: {each[0]}" for word in words):

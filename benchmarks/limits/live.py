@@ -100,8 +100,8 @@ def _levels(depth):
 
 
 @contextlib.contextmanager
-def _client() -> Iterator[httpx2.Client]:
-    settings = Settings(convert({"grace": 0, "min_isolation": "process"}, File, "settings"))
+def client_of(**more) -> Iterator[httpx2.Client]:
+    settings = Settings(convert({"grace": 0, "min_isolation": "process"} | more, File, "settings"))
     headers = {"Authorization": f"Bearer {_TOKEN}", "X-API-Key": _TOKEN}
     with (
         Running(Service(settings, _TOKEN)) as running,
@@ -110,7 +110,7 @@ def _client() -> Iterator[httpx2.Client]:
         yield client
 
 
-def _judge(reply):
+def judge(reply):
     assert reply.status_code != 500, reply.text
     if not reply.is_success:
         raise Refusal(reply.text)
@@ -118,8 +118,8 @@ def _judge(reply):
 
 def _posting(path):
     def post(body):
-        with _client() as client:
-            _judge(client.post(path, content=body))
+        with client_of() as client:
+            judge(client.post(path, content=body))
 
     return post
 
@@ -131,10 +131,10 @@ def _flood():
 def _e2b_file(mebibytes):
     packer = zlib.compressobj(1, wbits=31)
     zipped = b"".join(packer.compress(bytes(MIB)) for _ in range(mebibytes)) + packer.flush()
-    with _client() as client:
+    with client_of() as client:
         made = client.post("/sandboxes", json={}).json()
         inside = {"E2b-Sandbox-Id": made["sandboxID"], "X-Access-Token": made["envdAccessToken"]}
-        _judge(client.post("/files?path=a", content=zipped, headers=inside | {"Content-Encoding": "gzip"}))
+        judge(client.post("/files?path=a", content=zipped, headers=inside | {"Content-Encoding": "gzip"}))
 
 
 def _uploaded(size):

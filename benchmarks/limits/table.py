@@ -13,10 +13,11 @@ class Limit(NamedTuple):
     attempt: Callable[[Any], object]  # runs in an empty folder
     refusal: str  # words of it
     under: Input  # must pass
-    over: Input  # must be refused with those words
+    over: Input | None  # must be refused with those words; None where the rest is cut off
     awkward: dict[str, Input] = {}  # within the limit, and shaped to be slow: must pass, or be refused by us
     quick: bool = False  # the tests try it too
     memory: int = 1024 * MIB  # the cap
+    seconds: int = 20  # of CPU
 
 
 class Refusal(Exception):

@@ -12,6 +12,8 @@ from support.shell import write
 
 from fumehood import Policy, PolicyError, UsageError, WorkspaceError
 from fumehood.agents import forms, schemas, testfile, variables
+from fumehood.gateway import replies
+from fumehood.gateway.upstream import Unreachable
 from fumehood.policy import payload
 from fumehood.policy.payload import Ambiguous, Payload
 from fumehood.saved import archives
@@ -159,3 +161,12 @@ def test_a_patch_that_is_too_much_to_compare_still_applies(tmp_path, monkeypatch
     text = b"".join(patch.patch(ChangeSet([Change(b"a", *versions)]), tmp_path))
     subprocess.run(["git", "apply", "--whitespace=nowarn"], input=text, cwd=tmp_path, check=True)
     assert (tmp_path / "a").read_bytes() == after and text.count(b"@@ -") == 1
+
+
+def test_fields_are_dropped_from_a_reply_of_long_names_and_not_from_one_of_too_many_parts():
+    start = b'{"%s":[' % (b"a" * (8 << 20))
+    assert replies.without(start + b'{"b":{"c":0}},' * 50_000 + b"0]}", ["a.b.c", "b.c"], 200) == (
+        start + b'{"b":{}},' * 50_000 + b"0]}"
+    )
+    with pytest.raises(Unreachable, match="parts"):
+        replies.without(b"[%s0]" % (b"[]," * payload.MOST_PARTS), ["b.c"], 200)

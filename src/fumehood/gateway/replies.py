@@ -12,7 +12,7 @@ from fumehood.gateway import messages
 from fumehood.gateway.bodies import Bodies
 from fumehood.gateway.messages import BadMessage, Head, Headers
 from fumehood.gateway.upstream import Unreachable
-from fumehood.policy.payload import is_json, media_type
+from fumehood.policy.payload import MOST_PARTS, has_few_parts, is_json, media_type
 from fumehood.policy.services import Service
 from fumehood.record.masker import PAUSE_SECONDS, Masker, Masking
 from fumehood.threads import offload
@@ -134,11 +134,15 @@ async def _edited(body: Body, edit: Edit, allowance: Bodies) -> bytes:
 
 
 def without(data: bytes | bytearray, paths: Sequence[str], status: int) -> bytes:
+    if not data:
+        return b""
+    if not has_few_parts(data):
+        raise Unreachable(
+            f"the reply was withheld: over {MOST_PARTS:,} parts are too many for drop_fields; ask for less at a time"
+        )
     try:
-        if not data:
-            return b""
-        document = _decode(data)
-        _drop(document, "", tuple(f".{path}" for path in paths))
+        document, endings = _decode(data), tuple(f".{path}" for path in paths)
+        _drop(document, "", endings, max(map(len, endings)))
         return _encode(document)
     except msgspec.DecodeError, UnicodeDecodeError, RecursionError:
         raise Unreachable(
@@ -147,14 +151,14 @@ def without(data: bytes | bytearray, paths: Sequence[str], status: int) -> bytes
         ) from None
 
 
-def _drop(value: Any, path: str, endings: tuple[str, ...]) -> None:
+def _drop(value: Any, path: str, endings: tuple[str, ...], longest: int) -> None:
     """A path counts wherever it ends, so `customer.phone` is also dropped from each of a list of orders."""
     if isinstance(value, list):
         for item in value:
-            _drop(item, path, endings)
+            _drop(item, path, endings, longest)
     elif isinstance(value, dict):
         for key in list(value):
-            if f"{path}.{key}".endswith(endings):
+            if (inner := f"{path}.{key}"[-longest:]).endswith(endings):
                 del value[key]
             elif isinstance(value[key], dict | list):
-                _drop(value[key], f"{path}.{key}", endings)
+                _drop(value[key], inner, endings, longest)
