@@ -2,11 +2,12 @@
 
 import hashlib
 import io
+import itertools
 import wave
 from pathlib import Path
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 from support.recordings import picture, recording, saved, speech
 from support.shell import events, record_text, write
 
@@ -38,6 +39,17 @@ def test_a_pictures_text_keeps_its_source_original_processor_and_region(attached
     assert 200 <= left < 210 and 80 <= top < 100 and 150 < width < 250 and 20 < height < 40
     assert Path(events(run, "media.original")[0]["path"]).read_bytes() == path.read_bytes()
     assert not events(run, "media.part")
+
+
+def test_a_ruled_table_is_read_row_by_row(attached, tmp_path):
+    rows = [("Name", "City", "Amount"), ("Ada", "Lima", "1200"), ("Grace", "Quito", "3400")]
+    draw = ImageDraw.Draw(page := picture("", (1000, 200)))
+    for row, column in itertools.product(range(3), repeat=2):
+        left, top = 8 + 300 * column, 70 + 35 * row
+        draw.rectangle((left, top, left + 300, top + 35), outline="black", width=3)
+        draw.text((left + 9, top + 8), rows[row][column], "black", font_size=16)
+    found, _ = attached(saved(page, tmp_path / "table.png"))
+    assert "Ada Lima 1200\nGrace Quito 3400" in found.pieces()[0].text
 
 
 def test_a_film_gives_its_words_and_its_speech_with_their_times(attached, tmp_path, whisper):
