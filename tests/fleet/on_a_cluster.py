@@ -22,6 +22,8 @@ import fumehood
 from fumehood import Policy, QuotaError, Sandbox, SandboxError, UsageError
 from fumehood.agents import plan
 from fumehood.agents.outcome import RunResult, Step
+from fumehood.browser import logins
+from fumehood.browser.site_data import Cookie, SiteData
 from fumehood.dashboard.owners import Owners
 from fumehood.fleet import Fleet, NodeLostError, erasure, records, stock, suites
 from fumehood.fleet.archive import Archive
@@ -30,7 +32,7 @@ from fumehood.fleet.link import Link
 from fumehood.fleet.rescue import fetch
 from fumehood.fleet.shelf import Shelf
 from fumehood.record import recorder
-from fumehood.record.store import Store
+from fumehood.record.store import UNFETCHED, Store
 
 pytestmark = pytest.mark.timeout(400)
 HEAD, A, B = "10.77.0.2", "10.77.0.3", "10.77.0.4"
@@ -53,13 +55,13 @@ def cluster():
         cluster.start_s3()
         cluster.trace = cluster.folder / "connections"
         watched = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect", "-o", cluster.trace]
-        cluster.head = cluster.node(HEAD, before=watched)
+        cluster.head = cluster.wait_if_crowded(cluster.node(HEAD, before=watched))
         until(lambda: listens(HEAD, 6379))
         cluster.workers = {
-            A: cluster.node(A, "--cpus=32", "--memory=8GiB", "--no-browser"),
-            B: cluster.node(B, "--cpus=1", "--memory=100GiB"),
+            A: cluster.wait_if_crowded(cluster.node(A, "--cpus=32", "--memory=8GiB", "--no-browser")),
+            B: cluster.wait_if_crowded(cluster.node(B, "--cpus=1", "--memory=100GiB")),
         }
-        for each in (cluster.node(HERE, "--sandboxes=0"), cluster.head, *cluster.workers.values()):
+        for each in (cluster.head, cluster.node(HERE, "--sandboxes=0"), *cluster.workers.values()):
             each.wait_for("Ray runtime started")
         until(lambda: listens("10.77.0.100", 8333))
         yield cluster
@@ -115,8 +117,9 @@ def test_the_fence_closes_the_fleets_machines_and_no_other():
 def test_placement_follows_memory_cpu_and_browser_and_nodes_need_no_worker_for_each(cluster, fleet):
     with fleet.sandbox(on(A)) as first, fleet.sandbox(on(B)) as second, fleet.sandbox(browser=True) as third:
         assert [each._core.node for each in (first, second, third)] == [A, B, B]
-        with pytest.raises(UsageError, match="belongs to one machine"):
-            third.browser.save_login("shop", ["https://shop.test"])
+        third.spawn("python3 -m http.server 8000")
+        third.wait_for_port(8000)
+        assert httpx2.get(f"http://127.0.0.1:{third.publish(8000)}/").status_code == 200
         assert second.exec("echo hello").stdout == "hello\n"
         assert [len(cluster.workers[each].named("ray::Node")) for each in (A, B)] == [1, 1]
     assert events(first.id, "fleet.node")[0]["address"] == A
@@ -401,6 +404,25 @@ def test_a_write_that_the_store_cannot_record_is_not_sent(net, tmp_path, monkeyp
     assert [each.body for each in net.a.seen] == [b"1"]
 
 
+def test_a_run_that_ends_while_the_store_fails_gets_there_once_it_is_back(state, tmp_path):
+    shelf, store = Shelf(tmp_path / "shelf"), Store()
+    archive, folder = Archive(shelf, store), tmp_path / "shelf/records"
+    with Sandbox() as box:
+        archive.begin(box.id)
+        records.put(shelf, store, box.id, 0)
+    write(store.artifacts(box.id), {UNFETCHED: "its changes"})
+    folder.rename(tmp_path / "away")
+    folder.touch()
+    asyncio.run(archive.finish(box.id))
+    asyncio.run(archive.catch_up())
+    assert archive.is_behind
+    folder.unlink()
+    (tmp_path / "away").rename(folder)
+    asyncio.run((restarted := Archive(shelf, store)).catch_up())
+    assert not restarted.is_behind and shelf.has(records.changes_key(box.id))
+    assert [each.is_last for each in records.shelved(shelf, box.id)] == [False, True]
+
+
 def test_a_freeze_reaches_the_nodes(fleet, shop):
     with fleet.sandbox(on(A, shop)) as box:
 
@@ -553,11 +575,15 @@ def test_markdown_tests_run_on_the_fleet(cluster, outside, project):
     policy += f'ca_files = ["{outside.ca_file}"]\n'
     write(project, tests | {"policy.toml": policy})
     variables = {"used": {"value": used, "secret": True}, "unused": {"value": unused, "secret": True}}
-    flags = ["--policy", "policy.toml", "--variables", json.dumps(variables)]
+    flags = ["--policy", "policy.toml", "--variables", json.dumps(variables), "--auth", "shop"]
+    session = "dummy-session-31d7e0a94c"
+    cookie = Cookie(name="sid", value=session, domain="a.test", path="/")
+    logins.save(Store().home, "default", "shop", [shop.url], "1h", SiteData(cookies=[cookie]))
     said = cli("testmd", "run", ".", *flags, "--trust", "--fleet", cluster.address)
     assert not holds(cluster.head, used), "Ray has told the head the command line"
     assert holds(cluster.workers[B], used) and not holds(cluster.workers[B], unused)
-    assert "PASSED good_test.md" in said
+    assert "PASSED good_test.md" in said and shop.seen[0].headers["Cookie"] == f"sid={session}"
+    assert not files_with(session, cluster.folder)
     assert events(re.search(r"run ([0-9a-f]{12})", said)[1], "fleet.node")[0]["address"] == B
 
 

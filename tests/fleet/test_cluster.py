@@ -1,4 +1,4 @@
-"""The tests of on_a_cluster.py, in one process with a network of its own, so that they share one cluster."""
+"""Each file's tests run in one process with a network of its own, so that they share one cluster."""
 
 import subprocess
 import sys
@@ -12,7 +12,8 @@ HERE = Path(__file__).parent
 @pytest.mark.big
 @pytest.mark.root
 @pytest.mark.timeout(1200)
-def test_the_promises_hold_on_a_cluster():
+@pytest.mark.parametrize("name", ["on_a_cluster", "on_two_tiers"])
+def test_the_promises_hold(name):
     command = [
         HERE.parents[1] / "scripts/offline",
         sys.executable,
@@ -22,5 +23,5 @@ def test_the_promises_hold_on_a_cluster():
         "-p",
         "no:cacheprovider",
     ]
-    result = subprocess.run([*command, HERE / "on_a_cluster.py"], capture_output=True, text=True, check=False)
+    result = subprocess.run([*command, HERE / f"{name}.py"], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import subprocess
 import sys
 import tomllib
@@ -16,24 +15,31 @@ TOP = Path(__file__).parents[2]
 
 @pytest.mark.big
 def test_the_manifest_gives_ray_start_what_it_takes_and_offers_what_sandboxes_ask_for():
-
-    spec = yaml.safe_load((TOP / "deploy/kuberay.yaml").read_text())["spec"]
+    manifest = yaml.safe_load((TOP / "deploy/kuberay.yaml").read_text())
+    manifest["metadata"]["namespace"], spec = "default", manifest["spec"]
     assert spec["authOptions"] == {"mode": "token"}
     code = """
-import json, ray
+import json, ray, sys
+from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.scripts.scripts import start
 from fumehood import Policy
 from fumehood.fleet.cluster import needs_of
 flags = [name for each in start.params for name in each.opts]
-print(json.dumps([ray.__version__, flags, list(needs_of(Policy(), browser=True))]))
+kinds = _derive_autoscaling_config_from_ray_cr(json.load(sys.stdin))["available_node_types"]
+print(json.dumps([ray.__version__, flags, kinds, needs_of(Policy(limits={"memory": "2GiB"}), browser=True)]))
 """
-    version, flags, needs = json.loads(subprocess.check_output([sys.executable, "-c", code]))
+    said = subprocess.check_output([sys.executable, "-c", code], input=json.dumps(manifest), text=True)
+    version, flags, kinds, needs = json.loads(said)
     assert spec["rayVersion"] == version
     for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"]):
         assert "node-ip-address" in group["rayStartParams"]
         assert {f"--{name}" for name in group["rayStartParams"]} <= set(flags)
-    (offered,) = shlex.split(spec["workerGroupSpecs"][0]["rayStartParams"]["resources"])
-    assert {*json.loads(offered), "CPU", "memory"} == set(needs)
+    roomy = [
+        name
+        for name, it in kinds.items()
+        if all(it["resources"].get(each, 0) >= needs[each] for each in needs)
+    ]
+    assert roomy == ["sandboxes"], "the kinds of node that Ray's autoscaler would add for a sandbox"
 
 
 def test_the_extra_takes_only_the_ray_whose_internals_are_tested():

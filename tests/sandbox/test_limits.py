@@ -96,7 +96,7 @@ def test_disk(fill):
     with Sandbox(Policy(limits={"disk": "50MiB"})) as box:
         ok(box, "head -c 30M /dev/zero > fits; sleep 0.2; rm fits")
         hit(box.exec(fill), "disk")
-        ok(box, "chmod -R u+r .; rm -rf ./* /tmp/*")
+        ok(box, "chmod -R u+r .; rm -rf ./* /tmp/[0-9]*")
 
 
 def test_a_write_past_the_disk_limit_keeps_the_old_content():

@@ -162,6 +162,11 @@ class Cluster:
         ]
         return Machine(self, address, command, own_network=address != HERE)
 
+    def wait_if_crowded(self, machine):
+        """Ray has time limits on a node's start, which several at once would pass on a crowded machine."""
+        is_crowded = os.getloadavg()[0] > 3 * os.process_cpu_count()
+        return machine.wait_for("Ray runtime started") if is_crowded else machine
+
     def __enter__(self):
         return self
 

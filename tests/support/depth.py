@@ -11,6 +11,7 @@ LONG = [
     "browser/test_recording.py::test_the_video_plays_in_real_time",
     "cli/test_exec.py::test_twenty_runs_and_one_is_killed*",
     "dashboard/test_pages.py::test_a_hundred_thousand_events_*",
+    "fleet/test_cluster.py::*?on_two_tiers?",
     "gateway/test_traffic.py::test_64_new_connections_at_once",
     "harness/test_real_harnesses.py::*?opencode?",
     "harness/test_real_harnesses.py::test_after_a_talk_at_its_terminal_*?codex?",

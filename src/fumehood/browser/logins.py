@@ -123,12 +123,15 @@ def read(home: Path, tenant: str, name: str) -> Login:
     return login
 
 
-def load(home: Path, tenant: str, name: str) -> Login:
-    if (login := read(home, tenant, name)).has_expired:
-        raise UsageError(
-            f"the saved login {login.owner} has expired; sign in again with {_command('save', tenant, name)}"
-        )
+def unexpired(login: Login) -> Login:
+    if login.has_expired:
+        command = _command("save", login.tenant, login.name)
+        raise UsageError(f"the saved login {login.owner} has expired; sign in again with {command}")
     return login
+
+
+def load(home: Path, tenant: str, name: str) -> Login:
+    return unexpired(read(home, tenant, name))
 
 
 def check_local(login: Login, is_inside: Callable[[str, int], bool]) -> bool:

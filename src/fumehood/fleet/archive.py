@@ -1,7 +1,6 @@
 """Puts a node's records on the shelf: before each action with consequences, and at each run's end."""
 
 import asyncio
-import contextlib
 import time
 from collections import defaultdict
 
@@ -18,6 +17,7 @@ _LINGER_SECONDS = 3600  # for the owner to fetch the project's changes
 class Archive:
     def __init__(self, shelf: Shelf, store: Store) -> None:
         self.unfinished: set[str] = set()  # runs whose end the owner is not told yet
+        self.is_behind = True  # an ended run may be on this node alone, which must then stay
         self._shelf = shelf
         self._store = store
         self._counts: dict[str, int] = {}
@@ -51,10 +51,25 @@ class Archive:
             self._turns.pop(run, None)
 
     async def finish(self, run: str) -> None:
-        """If the shelf fails, the run stays in this node's own record, and its owner still gets the events."""
-        with contextlib.suppress(RecordError):
+        """If the shelf fails, the run waits here for `catch_up`, and its owner still gets the events."""
+        try:
             await self._put(run)
             await offload(self._expire, run, time.time() + _LINGER_SECONDS)
+        except RecordError:
+            self.is_behind = True
         self.unfinished.discard(run)
         self._counts.pop(run, None)
         self._turns.pop(run, None)
+
+    async def catch_up(self) -> None:
+        """Puts the runs that ended while the shelf was failing, or with an earlier process of this node."""
+        self.is_behind, waiting = False, "WHERE ended IS NOT NULL AND expires > ?"
+        try:
+            for run in await offload(self._store._select, waiting, time.time() + 2 * _LINGER_SECONDS):
+                count = await offload(records.count_shelved, self._shelf, run.id)
+                if run.id not in self.unfinished and self._store.get(run.id):  # or it was erased meanwhile
+                    self.unfinished.add(run.id)
+                    self._counts[run.id] = count
+                    await self.finish(run.id)
+        except RecordError:
+            self.is_behind = True

@@ -17,7 +17,7 @@ from fumehood.policy.units import Size
 from fumehood.text import one_line
 from fumehood.threads import offload
 
-NAMESPACE = "fumehood-1"  # the number is that of `messages`
+NAMESPACE = "fumehood-2"  # the number is that of `messages`
 _LEAST_CPUS = 0.01  # for a sandbox with no limit, which mostly waits for its agent
 _CONNECT_SECONDS = 10
 _LOOK_SECONDS = 0.5

@@ -9,6 +9,7 @@ from fumehood.fleet import stock
 from fumehood.fleet.shelf import Shelf
 from fumehood.record.store import Store
 from fumehood.sandbox.erasure import Use, check_erasable, erase, erase_here
+from fumehood.saved.templates import Templates
 
 
 def _notice(tenant: str) -> str:
@@ -18,7 +19,9 @@ def _notice(tenant: str) -> str:
 
 def on_shelf(shelf: Shelf, tenant: str, stamp: str) -> dict[str, int]:
     shelf.put(_notice(tenant), stamp.encode())
-    runs = [Path(key).name for key in shelf.keys(f"tenants/{tenant}")]
+    names = {Path(key).name for key in shelf.keys(f"tenants/{tenant}")}
+    runs = {name for name in names if not name.startswith(stock.TEMPLATE)}
+    stock.remove_unnamed(shelf, {name.removeprefix(stock.TEMPLATE) for name in names - runs})
     snapshots = stock.snapshot_ids(shelf, tenant)
     for run in runs:
         shelf.remove_folder(f"records/{run}")
@@ -40,6 +43,7 @@ def on_shelf_and_here(
 
 def on_node(store: Store, tenant: str, stamp: str) -> None:
     erase_here(store, tenant, force=True)
+    stock.drop_templates(store.home, lambda each: each.about.tenant == tenant)
     (obeyed := store.home / _notice(tenant)).parent.mkdir(exist_ok=True)
     obeyed.write_text(stamp)
 
@@ -47,6 +51,7 @@ def on_node(store: Store, tenant: str, stamp: str) -> None:
 def catch_up(shelf: Shelf, store: Store) -> None:
     """Before a node takes its first sandbox."""
     tenants = {run.tenant for run in store.runs()}
+    tenants |= {each.about.tenant for each in Templates(store.home).every(lambda _: None)}
     with contextlib.suppress(FileNotFoundError):
         tenants |= set(os.listdir(store.home / "snapshots"))
     for tenant in tenants:

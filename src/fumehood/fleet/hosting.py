@@ -94,7 +94,9 @@ class _Performer(Performer):
     async def perform(self, call: Call, handle: str, arguments: Any) -> Any:
         shelf, home, tenant = self._shelf, self._home, self._tenant
         if call.name == "save_login":  # it would lie on this node, where nobody could use or remove it
-            raise UsageError("a saved login belongs to one machine; save it from a local sandbox")
+            raise UsageError(
+                "a fleet's server saves no login; save it on that machine, with `fumehood profile save`"
+            )
         if call.method in (AsyncSandbox.rollback, AsyncSandbox.mount):
             arguments.snapshot = await offload(
                 stock.get_snapshot, shelf, home, tenant, arguments.snapshot, not self._caps
@@ -142,7 +144,7 @@ class Host(Service):
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._owners or self._tasks)
+        return bool(self._owners or self._tasks or self.archive.is_behind)
 
     def _follow_freezes(self) -> None:
         if (wanted := any(each.is_frozen for each in self._owners.values())) != self._is_frozen:
@@ -181,7 +183,7 @@ class Host(Service):
         flags |= {"tenant": tenant, "narrow": [each.policy() for each in ticket.narrow]}
         flags["approver"] = (lambda _: "later") if ticket.attended else None
         # A warm sandbox would keep a secret here, or a snapshot in use, with nobody needing it.
-        if ticket.warm and not (ticket.secrets or ticket.project or flags.get("snapshot")):
+        if ticket.warm and not (ticket.secrets or ticket.login or ticket.project or flags.get("snapshot")):
             kind = (
                 ticket.policy,
                 ticket.narrow,
@@ -197,7 +199,7 @@ class Host(Service):
             if box:
                 return box
         box = AsyncSandbox(policy, title=ticket.title, secrets=ticket.secrets, **flags)
-        box.job.state.holds_files = ticket.project
+        box.job.state.holds_files, box.browser._lent = ticket.project, ticket.login
         return box
 
     async def open(self, tenant: str, ticket: Ticket) -> Piece:
@@ -214,12 +216,15 @@ class Host(Service):
             await box.close()
             raise
         hosted.extras |= {"performer": _Performer(self, hosted, ticket.caps), "secrets": ticket.secrets}
+        hosted.extras["endpoints"] = {}  # by port, the browser
         hosted.extras["longest idle"] = ticket.caps.idle if ticket.caps else math.inf
         self.archive.begin(box.id)
         self._tasks.add(task := asyncio.create_task(self._see_out(owner, hosted)))
         task.add_done_callback(self._tasks.discard)
         if box.is_open:
             box._session.recorder.commit("fleet.node", address=self._address)
+            if ticket.recovery:
+                box._session.recorder.commit("recovery.start", **ticket.recovery)
         return records.piece_of(self.store, msgspec.structs.replace(self.store.find(box.id), ended=None), 0)
 
     async def _see_out(self, owner: _Owner, hosted: Hosted) -> None:

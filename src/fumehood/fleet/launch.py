@@ -1,11 +1,14 @@
 """Starts Ray on this machine, with its token on and its questions to the outside off."""
 
+import contextlib
 import json
 import os
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from ipaddress import ip_address
 from pathlib import Path
+from typing import Any
 
 from fumehood.errors import HostError, UsageError
 from fumehood.fleet import fence, shelf
@@ -14,6 +17,7 @@ from fumehood.isolation.tiers import backend_for
 from fumehood.record.home import state_home
 
 HEAD_PORT = 6379
+_REGISTER_SECONDS = 120
 _PINNED = (
     "node-manager-port",
     "object-manager-port",
@@ -60,6 +64,23 @@ def keep_quiet(address: str) -> None:
 
     services.node_ip_address_from_perspective = lambda *_: address
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+
+
+def _be_patient() -> None:
+    """Ray gives a new node 30 seconds to register, with no setting, and a busy machine needs more."""
+    from ray._private import services
+
+    get_node = services.get_node
+
+    def patiently(*arguments: Any) -> Any:
+        deadline = time.monotonic() + _REGISTER_SECONDS
+        while time.monotonic() < deadline:
+            with contextlib.suppress(RuntimeError):
+                return get_node(*arguments)
+            time.sleep(0.1)
+        return get_node(*arguments)
+
+    services.get_node = patiently
 
 
 def _has(find: Callable[[], object]) -> bool:
@@ -124,5 +145,6 @@ def start(
     from ray.scripts.scripts import start as start_ray
 
     keep_quiet(address)
+    _be_patient()
     arguments = [f"--{name}={value}" for name, value in flags.items() if value is not None]
     start_ray.main([*arguments, "--block", "--disable-usage-stats", *["--head"] * (not join)], "ray start")

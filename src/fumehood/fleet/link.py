@@ -59,6 +59,7 @@ class Line(Connection):
 class Link:
     def __init__(self, card: Card, home: Path, lease: float) -> None:
         self.card = card
+        self.address = httpx2.URL(card.url).host
         self.trust = ssl.create_default_context(cadata=card.authority)
         self.shadows: dict[str, Shadow] = {}
         self.users = 0
@@ -139,7 +140,7 @@ class Link:
                 await asyncio.sleep(_REST_SECONDS)
         finally:
             self.lost = NodeLostError(
-                f"the sandbox was lost with its node {self._line.url.host}: {cause}. Nothing was repeated; "
+                f"the sandbox was lost with its node {self.address}: {cause}. Nothing was repeated; "
                 "its record shows each write that it may have sent. Start a new sandbox"
             )
             for scope in self._scopes:

@@ -6,6 +6,7 @@ import msgspec
 
 from fumehood.agents.forms import Form
 from fumehood.agents.variables import Variable
+from fumehood.browser.logins import Login
 from fumehood.policy.model import Policy
 from fumehood.record.store import Run
 from fumehood.saved.templates import Name
@@ -18,6 +19,7 @@ class Card(NamedTuple):
     authority: str  # of its certificate, as PEM
     key: str
     store: str
+    tunnel: int  # a port, beside the url's
 
     def token(self, tenant: str) -> str:
         return f"{self.key}.{tenant}"
@@ -67,6 +69,8 @@ class Ticket(msgspec.Struct):
     idle: float | None
     caps: Caps | None
     template: Name | None  # the owner's own, whoever has given that name to another since
+    login: Login | None
+    recovery: dict[str, Any] | None  # for the record of a replacement
 
 
 class Piece(msgspec.Struct):

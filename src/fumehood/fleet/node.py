@@ -12,7 +12,7 @@ from pathlib import Path
 import ray
 
 from fumehood.errors import FumehoodError, UsageError
-from fumehood.fleet import fence, stock
+from fumehood.fleet import fence, stock, tunnel
 from fumehood.fleet.hosting import Host
 from fumehood.fleet.messages import Card
 from fumehood.fleet.routes import node_app
@@ -47,8 +47,9 @@ class Node:
             (folder / "chain.pem").write_bytes(certificates.issue(folder, authority, address))
             tls = Tls(f"{folder}/chain.pem", f"{folder}/server.key")
             self._running = Running(host, address, 0, tls, node_app(host)).__enter__()
+            port = self._running._submit(tunnel.serve(host, address, tls)).result()
         url = f"https://{hosts.authority(address, self._running.port)}"
-        self._card = Card(url, authority.decode(), key, self._shelf.place)
+        self._card = Card(url, authority.decode(), key, self._shelf.place, port)
         self._wanted = time.monotonic()
         threading.Thread(
             target=self._tend, args=[ray.get_runtime_context().current_actor], daemon=True
@@ -64,13 +65,17 @@ class Node:
         self._fence.enclose(str(found[4][0]) for name in names for found in socket.getaddrinfo(name, None))
 
     def _tend(self, actor: object) -> None:
+        catching_up = None
         while time.monotonic() < self._wanted + _IDLE_SECONDS:
             time.sleep(_LOOK_SECONDS)
-            if self._host.is_busy:
+            if self._host.is_busy or (catching_up and not catching_up.done()):
                 self._wanted = time.monotonic()
+            if self._host.archive.is_behind and (not catching_up or catching_up.done()):
+                catching_up = self._running._submit(self._host.archive.catch_up())
             with contextlib.suppress(ray.exceptions.RayError, OSError):
                 self._look_around()
             with contextlib.suppress(FumehoodError):
                 if int(time.monotonic()) % 60 < _LOOK_SECONDS:
                     stock.drop_removed(self._shelf, self._host.home)
+                    stock.drop_templates(self._host.home, stock.is_unused)
         ray.kill(actor)

@@ -85,6 +85,10 @@ def shelved(shelf: Shelf, name: str) -> Iterator[Piece]:
             yield msgspec.msgpack.decode(content, type=Piece)
 
 
+def count_shelved(shelf: Shelf, name: str) -> int:
+    return max((each.after + len(each.lines) for each in shelved(shelf, name)), default=0)
+
+
 def take(shelf: Shelf | None, store: Store, piece: Piece) -> Run:
     """Adds what is new in the piece, line for line, so that the node's hash chain still verifies."""
     theirs = piece.run

@@ -2,15 +2,17 @@
 
 from typing import Any
 
+import httpx2
 import msgspec
 from fastapi import FastAPI
 
 from fumehood.agents.outcome import RunResult
+from fumehood.browser import site_data
 from fumehood.errors import FumehoodError
 from fumehood.fleet import suites
 from fumehood.fleet.hosting import Host
 from fumehood.fleet.messages import Assignment, Beat, Erasure, Piece, Ticket
-from fumehood.sandbox import control
+from fumehood.sandbox import control, ports
 from fumehood.sandbox.remote import wire
 from fumehood.server import projects, runs, sandboxes, uploads
 from fumehood.server.api import Api, Ask
@@ -20,6 +22,15 @@ from fumehood.server.service import Service
 
 class Renewal(msgspec.Struct):
     secrets: dict[str, str]
+
+
+class Published(msgspec.Struct):
+    port: int
+    host_port: int
+
+
+class Origins(msgspec.Struct):
+    origins: list[str]
 
 
 def app_of(service: Service, api: Api) -> FastAPI:
@@ -65,6 +76,28 @@ def node_app(host: Host) -> FastAPI:
     @api.route("POST /sandboxes/{id}/secrets", "run", body=Renewal)
     async def renew_secrets(ask: Ask) -> None:
         host.registry.find(ask.tenant, ask.path["id"]).extras["secrets"].renew(ask.body.secrets)
+
+    @api.route("POST /sandboxes/{id}/services", "run")
+    async def start_services(ask: Ask) -> None:
+        """Once the project is there, which they may need."""
+        await ask.hosted().box._session.start_services()
+
+    @api.route("POST /sandboxes/{id}/publish", "run", body=Published)
+    async def publish_port(ask: Ask) -> None:
+        (session := ask.hosted().box._session).check()
+        ports.check_publishable(session, ask.body.port, ask.body.host_port)
+        session.recorder.commit("publish", port=ask.body.port, host_port=ask.body.host_port)
+
+    @api.route("POST /sandboxes/{id}/endpoint", "run", gives=str)
+    async def open_endpoint(ask: Ask) -> str:
+        browser = (hosted := ask.hosted()).box.browser
+        address = await browser.endpoint()
+        hosted.extras["endpoints"][httpx2.URL(address).port] = browser._browser
+        return address
+
+    @api.route("POST /sandboxes/{id}/site-data", "run", body=Origins, gives=site_data.SiteData)
+    async def take_site_data(ask: Ask) -> site_data.SiteData:
+        return await site_data.take(await ask.hosted().box.browser._running(), ask.body.origins)
 
     @api.route("POST /sandboxes/{id}/test", "run", body=Assignment, gives=RunResult)
     async def run_test(ask: Ask) -> RunResult:

@@ -18,6 +18,7 @@ from fumehood.sandbox.session import Session
 if TYPE_CHECKING:
     from fumehood.browser.browser import Browser, Surroundings
     from fumehood.browser.downloads import Download
+    from fumehood.browser.logins import Login
     from fumehood.browser.steps import Ledger
     from fumehood.browser.tab import Tab
     from fumehood.isolation.guest import Guest
@@ -36,6 +37,7 @@ class AsyncBrowser(Bound):
         self._parts: tuple[Surroundings, Ledger] | None = None
         self._pages: dict[Tab, AsyncPage] = {}
         self._spare: Tab | None = None
+        self._lent: Login | None = None  # on a fleet's node, in place of a file
         self._starting = asyncio.Lock()
 
     def _assembled(self) -> tuple[Surroundings, Ledger]:
@@ -121,9 +123,9 @@ class AsyncBrowser(Bound):
 
         session, options = self._session, self._options
         assert session.run
-        login = (
-            logins.load(session.run.store.home, session.tenant, options.profile) if options.profile else None
-        )
+        login = self._lent and logins.unexpired(self._lent)
+        if options.profile and not login:
+            login = logins.load(session.run.store.home, session.tenant, options.profile)
         local = bool(login and logins.check_local(login, session.boundary.gateway.is_inside))
         command = session.machine.browser_command()
         if self._guest:

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -99,6 +100,25 @@ async def recover(box: AsyncSandbox, changed: Options) -> Recovery[AsyncSandbox]
     for other in others:
         with contextlib.suppress(RecordError):  # retention has removed it, with its changes
             await offload(_seal, await offload(kept_of, other))
+
+    async def replace() -> tuple[AsyncSandbox, list[str], Options]:
+        new = await _replace(box, changed)
+        reissued = new._session.boundary.secrets.newer_than(session.boundary.secrets)
+        new._session.recorder.commit("recovery.start", replaces=box.id, reissued=reissued)
+        return new, reissued, new._given[2]
+
+    return await start_clean(box, box._given[2], kept, evidence, outcomes, replace)
+
+
+async def start_clean(
+    box: AsyncSandbox,
+    given: Options,
+    kept: Kept,
+    evidence: Path,
+    outcomes: Mapping[str, str | None],
+    replace: Callable[[], Awaitable[tuple[AsyncSandbox, list[str], Options]]],
+) -> Recovery[AsyncSandbox]:
+    """`replace` gives the new sandbox, the secrets for which it has a new value, and its options."""
     revoked = [name for name, problem in outcomes.items() if not problem]
     to_do = [
         f"revoke {name}: {outcomes.get(name) or 'it has no revoke command'}"
@@ -107,13 +127,12 @@ async def recover(box: AsyncSandbox, changed: Options) -> Recovery[AsyncSandbox]
     ]
     await offload(_record, kept, evidence=str(evidence), revoked=revoked)
     try:
-        new = await _replace(box, changed)
+        new, reissued, flags = await replace()
     except FumehoodError as error:
         raise SandboxError(
             f"run {box.id} is stopped and its evidence is in {evidence}, but no replacement started: {error}"
             + "".join(f"\n  - {line}" for line in to_do)
         ) from None
-    reissued = new._session.boundary.secrets.newer_than(box._session.boundary.secrets)
     to_do += [
         f"reissue {name}: its source gives the old value"
         for name in new.policy.secrets
@@ -122,12 +141,11 @@ async def recover(box: AsyncSandbox, changed: Options) -> Recovery[AsyncSandbox]
     to_do += [
         f"check {what}, {value}, which the replacement does not have"
         for name, what in _LEFT_OUT.items()
-        if (value := box._given[2].get(name))
+        if (value := given.get(name))
     ]
-    if snapshot := new._given[2].get("snapshot"):
+    if snapshot := flags.get("snapshot"):
         name = getattr(snapshot, "id", snapshot)
         to_do.append(
             f"check that the snapshot {name}, which the replacement starts from, is older than the breach"
         )
-    new._session.recorder.commit("recovery.start", replaces=box.id, reissued=reissued)
     return Recovery(new, evidence, revoked, reissued, to_do)

@@ -9,13 +9,35 @@ from support.cluster import HERE, Cluster
 from support.ways import server
 
 SUITE = server.SUITE
-_OF_A_CLIENT = ("a client cannot go above", "the secrets are", "the token fixes", "the client publishes")
-# A node is a server too, but its owner has the whole policy, the secrets and the choice of tenant.
+_OF_A_CLIENT = (
+    "a client can",
+    "the secrets are",
+    "the token fixes",
+    "the client publishes",
+    "templates, snap",
+)
+# A node is a server too, but its owner has the whole policy, the secrets, the templates and the choice of tenant.
 CANNOT = {reason: names for reason, names in server.CANNOT.items() if not reason.startswith(_OF_A_CLIENT)} | {
     "a node gets a copy of the project, so there is no direct mode": """
         gateway/test_secrets.py::test_a_script_that_a_policy_names_is_bound_to_its_content
         gateway/test_secrets.py::test_a_secrets_file_stays_out_of_the_project[direct]
         gateway/test_secrets.py::test_env_files[direct*
+    """,
+    "a browser outside is at the owner's, and the gateway that judges it on the node": """
+        browser/test_other_drivers.py::test_*_outside_browser_*
+        browser/test_other_drivers.py::test_other_tabs_are_left_alone_and_our_context_goes
+        browser/test_other_drivers.py::test_a_typed_secret_goes_only_to_its_origin
+        browser/test_other_drivers.py::test_what_takes_the_gateway_is_refused
+        browser/test_other_drivers.py::test_a_bad_endpoint_is_explained_without_its_token
+        browser/test_other_drivers.py::test_a_held_request_is_not_let_go_when_the_run_ends
+        browser/test_other_drivers.py::test_a_prefetch_*
+    """,
+    "a sandbox that starts from a snapshot has no project": """
+        review/test_planted.py::test_the_flag_goes_with_the_files_and_outlasts_the_record
+        saved/test_snapshots.py::test_a_forks_changes_and_commits_count_from_the_project
+    """,
+    "it ends by resuming, which needs the run's home folder and its project on one machine": """
+        saved/test_templates.py::test_set_up_has_its_own_network_runs_once_and_sees_only_its_inputs
     """,
     "the node chooses the backend": """
         saved/test_snapshots.py::*[streams*
@@ -44,12 +66,11 @@ CANNOT = {reason: names for reason, names in server.CANNOT.items() if not reason
         gateway/test_allowlist.py::test_a_host_can_be_named_by_its_address
         gateway/test_allowlist.py::test_a_preset_drops_credentials_headers_and_queries
     """,
-    "saved logins, named workspaces and the building of templates belong to one machine": """
-        browser/test_logins.py::*
+    "a named workspace is a folder of one machine": """
         lookup/test_tools.py::test_a_model_saves_a_skill_and_finds_it_in_the_next_sandbox
+        lookup/test_skills.py::test_a_saved_skill_outlives_its_sandbox_and_a_project_cannot_replace_it
+        review/test_planted.py::test_a_sighting_follows_a_named_workspace_until_the_owner_lifts_it
         saved/test_named.py::*
-        saved/test_templates.py::test_a_failed_set_up_says_why_and_stores_nothing
-        saved/test_templates.py::test_services_are_ready_at_the_start_after_a_rollback_and_in_a_fork
     """,
     "a write is in the store before it is sent, and in the owner's copy a moment later": """
         gateway/test_traffic.py::test_a_write_is_on_record_before_it_is_sent_and_its_outcome_after

@@ -22,6 +22,7 @@ from fumehood.sandbox.remote.mirror import Mirror
 from fumehood.sandbox.remote.process import PIECE
 from fumehood.sandbox.remote.proxy import Line
 from fumehood.sandbox.results import Changes
+from fumehood.saved.snapshots import Stored
 from fumehood.threads import offload
 
 _MOST_TREES = 200  # named in an address; the changes of any more travel for nothing
@@ -36,6 +37,7 @@ class Keeping:
         )
         self.tenant = OWNER
         self.is_on_fleet = False  # whose store keeps the changes that this process does not live to fetch
+        self.template: Stored | None = None  # the sandbox's, if this machine has it too
         self.mirror: Mirror | None = None
         self._line = line
         self._turn = asyncio.Lock()
@@ -53,6 +55,7 @@ class Keeping:
             line.id,
             self.secrets,
             self.tenant,
+            self.template,
         )
         return self.mirror
 

@@ -25,6 +25,8 @@ from fumehood.sandbox.changes import _report
 from fumehood.sandbox.remote import delta
 from fumehood.sandbox.results import Changes
 from fumehood.sandbox.runs import LiveRun, open_store
+from fumehood.saved.snapshots import Stored
+from fumehood.saved.start import _supply
 from fumehood.text import one_line
 from fumehood.workspace.copy import Workspace
 from fumehood.workspace.kept import Kept, mask
@@ -43,6 +45,7 @@ class Mirror:
         remote_run: str,
         secrets: Secrets | None,
         tenant: str,
+        template: Stored | None = None,
     ) -> None:
         store = open_store()
         project = None if folder is None else check_project(folder, store.home)
@@ -52,6 +55,10 @@ class Mirror:
         self._masker = masker = secrets._masker if secrets else Masker()
         try:
             self.workspace = workspace = Workspace(policy, project, store.home, run.scratch, surveyed=True)
+            self._there: list[str] = []  # the template's trees, which the sandbox has already
+            if template and template.has("workspace") and workspace.survey:
+                self._there = template.layers("workspace")
+                _supply(workspace.survey, template.folder / "workspace", self._there, workspace.covered)
             if project:
                 run.escrow.follow(masker)
                 workspace.plan(
@@ -101,7 +108,8 @@ class Mirror:
                 for name in sorted(os.listdir(workspace.copy)):
                     archive.add(workspace.copy / name, name, filter=plain_file)
                 for source, at in workspace.layers:
-                    archive.add(os.path.realpath(source), at, filter=shown)
+                    if at not in self._there:
+                        archive.add(os.path.realpath(source), at, filter=shown)
         except OSError as error:
             raise WorkspaceError(
                 f"the project could not be packed: {error.filename}: {error.strerror}"
