@@ -10,6 +10,7 @@ from typing import Literal
 
 from agents.sandbox.errors import (
     ExecTimeoutError,
+    PtySessionNotFoundError,
     WorkspaceArchiveReadError,
     WorkspaceArchiveWriteError,
     WorkspaceReadNotFoundError,
@@ -141,7 +142,7 @@ class FumehoodSession(BaseSandboxSession):
         yield_time_s: float | None = None,
         max_output_tokens: int | None = None,
     ) -> PtyExecUpdate:
-        running, tty = self._resolve_pty_session_entry(pty_processes=self._running, session_id=session_id)
+        running, tty = self._command(session_id)
         if chars and not tty:
             raise RuntimeError("stdin is not available for this process")  # the SDK knows it by these words
         if chars:
@@ -150,8 +151,13 @@ class FumehoodSession(BaseSandboxSession):
         wait = resolve_pty_write_yield_time_ms(yield_time_ms=wait, input_empty=not chars)
         return await self._update(session_id, wait, max_output_tokens)
 
+    def _command(self, number: int) -> tuple[Running, bool]:
+        if number not in self._running:
+            raise PtySessionNotFoundError(session_id=number)
+        return self._running[number]
+
     async def _update(self, number: int, milliseconds: int, most_tokens: int | None) -> PtyExecUpdate:
-        running, _ = self._resolve_pty_session_entry(pty_processes=self._running, session_id=number)
+        running, _ = self._command(number)
         await running.wait(milliseconds / 1000)
         if (code := running.process.exit_code) is not None:
             self._running.pop(number, None)
