@@ -78,6 +78,11 @@ class Pipe:
                     )
                     return messages
                 self._buffer += rest
+        if len(self._buffer) >= LARGEST_MESSAGE:
+            raise BrowserError(
+                f"the browser was ended for a message of over {LARGEST_MESSAGE >> 20} MiB; "
+                "open a new page, and ask for less at a time"
+            )
         said = self._complaints.decode(errors="replace").strip().rpartition("\n")[2]
         cause = self._recent_limit() or ("it crashed or was killed" if self._spoke else one_line(said, 300))
         raise BrowserError(
