@@ -45,8 +45,9 @@ def model_for(choice: Choice, client: httpx2.AsyncClient, context: int) -> Model
         from pydantic_ai.providers.google import GoogleProvider
 
         return GoogleModel(name, provider=GoogleProvider(api_key=key, base_url=url, http_client=client))
+    from openai import AsyncOpenAI
+
     if choice.provider == "openrouter":
-        from openai import AsyncOpenAI
         from pydantic_ai.models.openrouter import OpenRouterModel
         from pydantic_ai.providers.openrouter import OpenRouterProvider
 
@@ -55,7 +56,10 @@ def model_for(choice: Choice, client: httpx2.AsyncClient, context: int) -> Model
     from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel, OpenAIResponsesModelSettings
     from pydantic_ai.providers.openai import OpenAIProvider
 
-    provider = OpenAIProvider(api_key=key or "none", base_url=url, http_client=client)
+    # Given the address, pydantic-ai would drop the OPENAI_CUSTOM_HEADERS that the owner set for that server.
+    provider = OpenAIProvider(
+        openai_client=AsyncOpenAI(api_key=key or "none", base_url=url, http_client=client)
+    )
     if url == HOSTED["openai"].url:  # its newer models cannot both reason and call tools in chat completions
         return OpenAIResponsesModel(
             name, provider=provider, settings=OpenAIResponsesModelSettings(openai_store=False)
