@@ -148,7 +148,7 @@ def tab(task):
 def link_in_a_panel(task):
     for ref in task.all("tab"):
         task.click(ref)
-        if task.named(task.quoted[0], "clickable"):
+        if soon(lambda: task.named(task.quoted[0], "clickable"), 1):  # a panel slides open for 0.4 s
             break
     link(task)
 

@@ -200,6 +200,7 @@ class Host(Service):
                 return box
         box = AsyncSandbox(policy, title=ticket.title, secrets=ticket.secrets, **flags)
         box.job.state.holds_files, box.browser._lent = ticket.project, ticket.login
+        box._session.lands_in = ticket.lands_in
         return box
 
     async def open(self, tenant: str, ticket: Ticket) -> Piece:

@@ -69,6 +69,7 @@ class Ticket(msgspec.Struct):
     idle: float | None
     caps: Caps | None
     template: Name | None  # the owner's own, whoever has given that name to another since
+    lands_in: list[str]
     login: Login | None
     recovery: dict[str, Any] | None  # for the record of a replacement
 

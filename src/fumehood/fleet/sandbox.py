@@ -131,6 +131,7 @@ class FleetSandbox(RemoteSandbox):
             self.idle,
             self.caps,
             self._template,
+            [] if self._keeping.folder is None else [os.path.realpath(self._keeping.folder)],
             self._login,
             recovery,
         )

@@ -94,7 +94,7 @@ class Lookup:
                 for each in session.machine.volumes
                 if each.kind == "shared" and not each.read_only
             ]
-            if any(folder.is_relative_to(each) for each in (self._root, *writable)):
+            if any(folder.is_relative_to(each) for each in (self._root, *writable, *session.lands_in)):
                 raise LookupFailed(
                     f"the model {folder} is where a sandbox's changes can land; move it out of there"
                 )

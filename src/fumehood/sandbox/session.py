@@ -85,6 +85,7 @@ class Session:
         self.interpreters: dict[str, Interpreter] = {}
         self.at_release: list[Callable[[], None]] = []  # blocking work for once it holds no snapshot
         self.is_mirrored = False  # a client's project lies in the workspace
+        self.lands_in: list[str] = []  # a fleet's owner's project, which this machine may have too
         self.run: LiveRun | None = None
         self.helm: Helm | None = None  # once it has a browser
         self.guests: list[Guest] = []

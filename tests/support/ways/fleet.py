@@ -27,6 +27,7 @@ CANNOT = {reason: names for reason, names in server.CANNOT.items() if not reason
         browser/test_other_drivers.py::test_*_outside_browser_*
         browser/test_other_drivers.py::test_other_tabs_are_left_alone_and_our_context_goes
         browser/test_other_drivers.py::test_a_typed_secret_goes_only_to_its_origin
+        browser/test_other_drivers.py::test_read_says_that_the_browser_is_not_confined_and_keeps_the_token
         browser/test_other_drivers.py::test_what_takes_the_gateway_is_refused
         browser/test_other_drivers.py::test_a_bad_endpoint_is_explained_without_its_token
         browser/test_other_drivers.py::test_a_held_request_is_not_let_go_when_the_run_ends
@@ -46,6 +47,7 @@ CANNOT = {reason: names for reason, names in server.CANNOT.items() if not reason
         saved/test_snapshots.py::test_forks_start_alike_and_share_nothing
     """,
     "it changes its own process's PATH, proxy, resolver, code or cgroups, and the node has its own": """
+        browser/test_recording.py::test_frames_are_bounded_and_the_record_says_so
         sandbox/test_everyday_tools.py::test_uv_run
         sandbox/test_everyday_tools.py::test_npm_install
         sandbox/test_everyday_tools.py::test_cargo_build
@@ -75,7 +77,8 @@ CANNOT = {reason: names for reason, names in server.CANNOT.items() if not reason
     "a write is in the store before it is sent, and in the owner's copy a moment later": """
         gateway/test_traffic.py::test_a_write_is_on_record_before_it_is_sent_and_its_outcome_after
     """,
-    "it looks in the owner's state folder, under the sandbox's id, for what lies elsewhere": """
+    "it looks in the owner's state folder for what lies elsewhere": """
+        lookup/test_meaning.py::test_vectors_are_kept_for_the_tenant_unless_the_record_keeps_no_content
         saved/test_snapshots.py::test_a_later_snapshot_shares_what_has_not_changed
         workspace/test_changes.py::test_discarding_after_a_conflict_leaves_no_content
     """,
