@@ -12,6 +12,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from fumehood import BrowserError, RefusedError, Sandbox, UsageError
+from fumehood.browser.browser import Browser
 from fumehood.browser.outside import NOT_CONFINED
 
 CHROMIUM = "/usr/lib/chromium/chromium-headless-shell"
@@ -167,7 +168,30 @@ def test_a_held_request_is_not_let_go_when_the_run_ends(net, outside, approved):
     assert bool(soon(lambda: [each for each in net.a.seen if each.body], 1)) == approved
 
 
-def test_a_prefetch_that_cannot_be_stopped_is_reported_and_ends_the_pages(net, outside):
+def test_speculation_rules_prefetch_nothing(net, outside):
+    rules = '<script type=speculationrules>{"prefetch": [{"urls": ["/ahead"]}]}</script>'
+    net.a.routes["/popup"] = f"{rules}<script>focus(); setTimeout(fetch, 500, '/later')</script>"
+    net.a.routes["/"] = f"""{rules}<button onclick="for (const how of ['', 'noopener', 'width=300'])
+        open('/popup', '', how); focus(); resizeTo(900, 700); this.requestFullscreen()">Go</button>"""
+    with driving(outside, net.policy(allow=[net.a.place])) as box:
+        page = box.browser.open(net.a.url)
+        page.click(page.find("Go")[0].ref)
+        assert soon(lambda: [each.target for each in net.a.seen].count("/later") == 3, 30)
+        assert page.screenshot().startswith(b"\x89PNG")
+    assert "/ahead" not in [each.target for each in net.a.seen]
+
+
+@pytest.fixture
+def shown(monkeypatch):
+    """Stands for a browser that will not minimise its windows."""
+
+    async def release(browser, session, _):
+        browser.release(session)
+
+    monkeypatch.setattr(Browser, "release_minimised", release)
+
+
+def test_a_prefetch_that_cannot_be_stopped_is_reported_and_ends_the_pages(net, outside, shown):
     net.a.routes["/"] = (
         f'<script type=speculationrules>{{"prefetch": [{{"urls": ["{net.b.url}"]}}]}}</script>'
     )
@@ -184,7 +208,7 @@ def test_a_prefetch_that_cannot_be_stopped_is_reported_and_ends_the_pages(net, o
 
 
 @pytest.mark.parametrize("listed", [True, False])
-def test_a_prefetch_reaches_only_a_host_that_the_policy_lists(net, outside, listed):
+def test_a_prefetch_reaches_only_a_host_that_the_policy_lists(net, outside, shown, listed):
     urls = f'["{net.b.url}/far", "{net.a.url}/near"]'
     net.a.routes["/"] = f'<script type=speculationrules>{{"prefetch": [{{"urls": {urls}}}]}}</script>'
     with driving(outside, net.policy(allow=[net.a.place] + [net.b.place] * listed)) as box:

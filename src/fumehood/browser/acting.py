@@ -363,12 +363,9 @@ class Hands:
         await self._authority.permit("clipboard", tab, tab.frames.main)
         if not await self._run("isSecureContext", tab.frames.main.context):
             raise BrowserError("a page has a clipboard only by HTTPS or at localhost; open it that way")
-        grant = {
-            "origin": origin,
-            "permissions": ["clipboardReadWrite", "clipboardSanitizedWrite"],
-            **tab.browser.context,
-        }
-        await tab.devtools.call("Browser.grantPermissions", **grant)
+        permission = {"name": "clipboard-read" if text is None else "clipboard-write"}
+        grant = {"permission": permission, "setting": "granted", "origin": origin, **tab.browser.context}
+        await tab.devtools.call("Browser.setPermission", **grant)
         try:
             call = "readText()" if text is None else f"writeText({msgspec.json.encode(text).decode()})"
             return await self._run(f"navigator.clipboard.{call}", tab.frames.main.context)

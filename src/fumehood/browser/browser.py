@@ -1,6 +1,7 @@
 """One running browser and its tabs."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple
 
@@ -66,6 +67,17 @@ class Browser:
         self.devtools.send("Target.setAutoAttach", session, **_ATTACH)
         return self.devtools.send("Runtime.runIfWaitingForDebugger", session)
 
+    async def release_minimised(self, session: str, target: str) -> None:
+        """Interception never sees what a page's speculation rules prefetch, but Chromium prefetches only for
+        a window that shows. The page, whose focus is emulated, is drawn all the same."""
+        with contextlib.suppress(BrowserError):
+            window = await self.devtools.call("Browser.getWindowForTarget", targetId=target)
+            bounds = {"windowState": "minimized"}
+            await self.devtools.call(
+                "Browser.setWindowBounds", windowId=window.get("windowId"), bounds=bounds
+            )
+        self.release(session)
+
     def is_ours(self, target: dict[str, Any]) -> bool:
         """The owner's own script may have tabs here as well, and an outside browser has other users."""
         if target.get("browserContextId") in self.apart:
@@ -87,6 +99,9 @@ class Browser:
             tab = next(
                 (each for each in self.tabs.values() if params.get("frameId") in each.frames.all), self.acting
             )
+            if tab and name == "Browser.downloadWillBegin":  # its frame is no longer loading a page
+                tab.frames.hear("", name, params)
+                tab.poke()
             if tab and tab.opener and "frameId" in params and tab.frames.main.url in ("", "about:blank"):
                 self.background(tab.close())  # it was opened for this download alone
                 tab = tab.opener

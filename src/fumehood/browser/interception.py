@@ -119,7 +119,7 @@ class Interception:
             self._paused(session, params["requestId"], params)
 
     def _prefetched(self, reported: object) -> None:
-        """Chromium sends what a page's speculation rules name without holding it, and has no switch for that."""
+        """Chromium holds none of these. They start only if a window shows, against our wish."""
         try:
             request = checked(reported, _Request)
             action = action_of(request.head(0), self._judge.policies, "browser", None)

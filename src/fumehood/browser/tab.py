@@ -58,7 +58,14 @@ class Tab:
             width, height = browser.viewport
             size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
             self.devtools.send("Emulation.setDeviceMetricsOverride", session, **size)
-        self.ready = self._attach(session)
+        self.ready: asyncio.Future[Any] = self._attach(session)
+        if browser.guest:
+            browser.release(session)
+        else:
+            self.ready = asyncio.gather(
+                self.ready, browser.background(browser.release_minimised(session, target))
+            )
+            self.ready.add_done_callback(lambda done: done.cancelled() or done.exception())
         self.devtools.send("Emulation.setFocusEmulationEnabled", session, enabled=True)
 
     @property
@@ -70,7 +77,7 @@ class Tab:
         return self.frames.main.shown_origin
 
     def _attach(self, session: str) -> asyncio.Future[dict[str, Any]]:
-        """The target waits until our scripts are in place."""
+        """The target waits until it is released, by when our scripts are in place."""
         send, (ours, pages) = self.devtools.send, scripts()
         self._sessions.add(session)
         self.devtools.listeners[session] = lambda name, params: self._hear(session, name, params)
@@ -87,7 +94,6 @@ class Tab:
         )
         send("Page.addScriptToEvaluateOnNewDocument", session, source=pages, runImmediately=True)
         send("Page.setInterceptFileChooserDialog", session, enabled=True)
-        self.browser.release(session)
         return listening
 
     def tell(self, event: str) -> None:
@@ -134,6 +140,7 @@ class Tab:
         if target["type"] == "iframe":
             self.frames.get(target["targetId"], target.get("parentFrameId", "")).own_session = session
             self._attach(session)
+            self.browser.release(session)
         else:
             self.devtools.send("Runtime.runIfWaitingForDebugger", session)
 
