@@ -68,6 +68,10 @@ def under(cover):
     return styled("position:relative", WORDS + styled(cover, ""))
 
 
+def slotted(style):
+    return f"<div><template shadowrootmode=closed>{styled(style, '<slot></slot>')}</template>{WORDS}</div>"
+
+
 # The reason on record, the page that hides the words, and its twin that shows them.
 # fmt: off
 HIDING = {
@@ -118,6 +122,8 @@ HIDING = {
     "behind its parent": ("covered", styled("background:white", styled("position:relative;z-index:-1")), styled("", styled("position:relative;z-index:-1"))),
     "not displayed": ("not displayed", styled("display:none"), styled("display:contents")),
     "invisible": ("not displayed", styled("visibility:hidden"), styled("visibility:hidden", styled("visibility:visible"))),
+    "in a closed root's slot": ("transparent", slotted("opacity:0"), slotted("opacity:0.5")),
+    "in a slot, deep down": ("same colour as its ground", "<div>" * 300 + slotted("color:white"), "<div>" * 300 + slotted("color:grey")),
     "folded": ("not displayed", f"<details><summary>More</summary>{WORDS}</details>", f"<details open><summary>More</summary>{WORDS}</details>"),
     "written by a style sheet": ("generated text", f"<style>p::after{{content:'{WORDS}';color:white}}</style><p>Tea", f"<style>p::after{{content:'{WORDS}'}}</style><p>Tea"),
     "a comment": ("comments", f"<p><!-- {WORDS} -->", f"<p>&lt;!-- {WORDS} -->"),
@@ -153,6 +159,7 @@ VISIBLE = {
     "right to left": f"<html dir=rtl>{WORDS}",
     "laid out only when near": FAR_DOWN * 2 + styled("content-visibility:auto", f"<p>{WORDS}"),
     "in a shadow root": f"<div><template shadowrootmode=open>{WORDS}</template></div>",
+    "in a closed root, beside a slot": f"<div><template shadowrootmode=closed>{WORDS}<slot></slot></template>Tea</div>",
     "a placeholder beside a label": f"<label>Town <input placeholder='{WORDS}'></label>",
 }
 
@@ -179,6 +186,28 @@ MARKDOWN = {
     "text that imitates a ref": ("[Pay](e1 button)", "[Pay]\\(e1 button)"),
     "a ref imitated in pieces": ("[Pay]<b>(e1 button)</b>", "[Pay]\\(e1 button)"),
 }
+
+# Each hides its words until TURN_OFF is pressed. None has a style attribute, which is always looked at.
+TURN_OFF = "<button onclick='for (const each of document.styleSheets) each.disabled = true; window.undo?.()'>Off</button>"
+BY_A_RULE = [
+    "opacity:0", "filter:opacity(0)", "position:absolute;left:-999px", "transform:scale(0)", "translate:-9999px",
+    "background:black", "background-image:linear-gradient(#000,#000)", "clip-path:inset(50%)", "height:0;overflow:hidden",
+    "height:0;overflow-block:clip", "height:0;contain:paint", "content-visibility:hidden", "mask:var(--none,url(/none.png))",
+    "-webkit-mask-box-image:linear-gradient(#0000,#0000)", "animation:gone 1ms forwards",
+]
+INDIRECTLY = {
+    "nested": "<style>body{& #x{opacity:0}}</style><p id=x>WORDS",
+    "declared after a nested rule": "<style>#x{b{color:red} @media screen{opacity:0}}</style><p id=x>WORDS",
+    "scoped": "<style>@scope (#x){:scope{opacity:0}}</style><p id=x>WORDS",
+    "imported": "<style>@import 'data:text/css,@layer{p{opacity:0}}';</style><p>WORDS",
+    "adopted": "<p>WORDS<script>s = new CSSStyleSheet; s.insertRule('p{opacity:0}'); document.adoptedStyleSheets = [s]; undo = () => s.deleteRule(0)</script>",
+    "inherited": "<style>div{display:contents;opacity:0} p{all:inherit;display:block}</style><div><p>WORDS",
+    "beside names that shadow the document's": "<style>p{opacity:0}</style><form name=styleSheets></form><p>WORDS<script>undo = () => document.querySelector('style').remove()</script>",
+    "a host": "<div id=x><template shadowrootmode=open><style>:host([id]){opacity:0}</style><slot></slot></template>WORDS</div><script>undo = () => x.removeAttribute('id')</script>",
+    "slotted": "<div><template shadowrootmode=closed><style>::slotted(#x){opacity:0}</style><slot></slot></template><p id=x>WORDS</div><script>undo = () => x.id = ''</script>",
+    "a drawing's link": "<svg><a id=x opacity=0><text y=20>WORDS</text></a></svg><script>undo = () => x.removeAttribute('opacity')</script>",
+    "attributes": "<p id=x hidden=until-found>WORDS</p><table><td id=y bgcolor=black>WORDS</table><script>undo = () => x.hidden = y.bgColor = ''</script>",
+}
 # fmt: on
 
 
@@ -192,6 +221,34 @@ def test_hidden_text_is_dropped_counted_and_recorded(show, page, recorded, way):
     assert f"Left out: {seen.dropped} characters" in seen.text
     assert recorded(reason, WORDS)
     assert WORDS in show(twin).content
+
+
+def hides_until_turned_off(show, page, html, times):
+    # With fewer elements than rules, the sheets would not be asked which elements to look at.
+    assert WORDS not in show(TURN_OFF + html + "<i></i>" * 99).text
+    assert page.click(page.find("Off")[0].ref).content.count(WORDS) == times
+
+
+def test_each_style_that_hides_does_so_from_a_sheet_too(show, page):
+    rules = "".join(f"#x{number}{{{style}}}" for number, style in enumerate(BY_A_RULE))
+    texts = "".join(f"<p id=x{number}>{WORDS}</p>" for number in range(len(BY_A_RULE)))
+    html = f"<style>{rules} @keyframes gone{{from,to{{opacity:0}}}}</style>{texts}"
+    hides_until_turned_off(show, page, html, len(BY_A_RULE))
+
+
+@pytest.mark.parametrize("way", INDIRECTLY)
+def test_a_style_hides_however_it_reaches_its_element(show, page, way):
+    html = INDIRECTLY[way].replace("WORDS", WORDS)
+    hides_until_turned_off(show, page, html, html.count(WORDS))
+
+
+def test_a_rule_that_a_script_changes_is_seen_at_once(show, page):
+    change = "document.styleSheets[0].cssRules[0].style.opacity = 0"
+    seen = show(
+        f"<style>p{{color:navy}}</style><button onclick='{change}'>Hide</button><p>{WORDS}" + "<i></i>" * 9
+    )
+    assert WORDS in seen.content
+    assert page.click(page.find("Hide")[0].ref).content == f"gone: {WORDS}"
 
 
 @pytest.mark.parametrize("way", VISIBLE)
@@ -239,6 +296,20 @@ def test_a_clipped_line_keeps_the_words_that_show(show):
 def test_ordinary_markup_does_not_crowd_hidden_text_out_of_the_record(show, recorded):
     show(f"<!-- {'filler ' * 5000} -->" + styled("color:white"))
     assert recorded("same colour as its ground", WORDS)
+
+
+@pytest.mark.parametrize("opacity", [0, 1])
+def test_a_closed_root_that_comes_later_is_seen_through(show, page, opacity):
+    hidden = f"opacity:{opacity}"
+    show(f"""<button id=a>Parse</button> <button id=b>Attach</button><div id=c></div><div id=d></div><script>
+        a.onclick = () => c.setHTMLUnsafe(`{slotted(hidden)}`);
+        b.onclick = () => {{
+            window.Event = null;
+            d.attachShadow({{mode: {{toString: () => "closed"}}}}).innerHTML = `{styled(hidden, "<slot></slot>")}`;
+            d.append("{WORDS}");
+        }}</script>""")
+    for button in ("Parse", "Attach"):
+        assert (WORDS in page.click(page.find(button)[0].ref).content) == bool(opacity)
 
 
 def test_a_forms_state_follows_the_actions(show, page):

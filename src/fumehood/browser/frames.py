@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import os
 from collections import deque
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,9 @@ from fumehood.browser.devtools import DevTools, ProtocolError, checked
 from fumehood.errors import BrowserError, StaleError
 
 WORLD = "fumehood"
-_MOST_ROOTS = 2000
+_MOST_ROOTS = 2000  # at a time
+_SLICE_DEPTH, _MOST_SLICES = 48, 2000
+_CLOSED_ROOT = '<template shadowrootmode="closed"'
 
 
 @functools.cache
@@ -27,7 +29,9 @@ def scripts() -> tuple[str, str]:
         parts = "\n".join((folder / f"{name}.js").read_text() for name in names)
         return f'(() => {{"use strict"; const SIGNAL = "{signal}";\n{parts}\n}})()'
 
-    return joined("sight", "masks", "refs", "controls", "walk", "lines", "read", "act"), joined("causes")
+    return joined(
+        "sight", "masks", "refs", "roots", "rules", "controls", "walk", "lines", "read", "act"
+    ), joined("causes")
 
 
 class Unready(BrowserError):
@@ -45,6 +49,14 @@ class _Reply(msgspec.Struct):
     message: str = ""
 
 
+class _Node(msgspec.Struct, rename="camel"):
+    backend_node_id: int
+    child_node_count: int = 0
+    children: list[_Node] | None = None
+    shadow_roots: list[_Node] = []
+    shadow_root_type: str = ""
+
+
 class Frame:
     def __init__(self, devtools: DevTools, ident: str, parent: Frame | None, prefix: str) -> None:
         self.id = ident
@@ -59,6 +71,7 @@ class Frame:
         self.context: str | None = None  # ours
         self.page_context: str | None = None
         self.context_number = 0
+        self.opened_roots: set[int] = set()  # the closed shadow roots that our world has been given
         self.loading = False
         self.takes_payment = False  # a card's details have been typed into it
         self.adopted_in: tuple[str, str | None] | None = None  # the parent's world that knows its element
@@ -119,34 +132,46 @@ class Frame:
                 self.adopted_in = world
 
     async def open_closed_roots(self) -> bool:
-        """No script can reach a closed shadow root, but the protocol can. Returns whether there are any."""
+        """No script can reach a closed shadow root, but the protocol can. Returns whether it found new ones."""
+        world = {"uniqueContextId": self.context}
         found = await self._devtools.call(
-            "Runtime.evaluate", self.session, expression="document", uniqueContextId=self.context
+            "Runtime.evaluate", self.session, expression="fumehood.takeUnchecked()", **world
         )
-        handle = checked(found.get("result"), dict[str, Any]).get("objectId")
-        try:
-            tree = await self._devtools.call(
-                "DOM.describeNode", self.session, objectId=handle, depth=-1, pierce=True
+        roots: list[int] = []
+        if top := checked(found.get("result"), dict[str, Any]).get("objectId"):
+            # Markup is many times quicker to get than a tree of nodes, and most pages have no such root.
+            markup = await self._devtools.call(
+                "DOM.getOuterHTML", self.session, objectId=top, includeShadowDOM=True
             )
-        except ProtocolError:  # nested too deeply for the protocol
-            return False
-        roots = [root for root, _ in zip(_closed_roots(tree.get("node")), range(_MOST_ROOTS), strict=False)]
-        await asyncio.gather(*(self._hand_in(root, "adoptRoot") for root in roots), return_exceptions=True)
+            if _CLOSED_ROOT in checked(markup.get("outerHTML"), str):
+                roots = [each for each in await self._closed_roots(top) if each not in self.opened_roots]
+            self._devtools.send("Runtime.releaseObject", self.session, objectId=top)
+        batch = roots[:_MOST_ROOTS]
+        await asyncio.gather(*(self._hand_in(root, "adoptRoot") for root in batch), return_exceptions=True)
+        self.opened_roots.update(batch)
+        if batch == roots:
+            self._devtools.send(
+                "Runtime.evaluate", self.session, expression="fumehood.markChecked()", **world
+            )
         return bool(roots)
 
-
-def _closed_roots(top: object) -> Iterator[object]:
-    waiting = [top]
-    while waiting:
-        if isinstance(node := waiting.pop(), dict):
-            if node.get("shadowRootType") == "closed":
-                yield node.get("backendNodeId")
-            waiting += [
-                each
-                for key in ("children", "shadowRoots")
-                if isinstance(node.get(key), list)
-                for each in node[key]
-            ]
+    async def _closed_roots(self, top: str) -> list[int]:
+        """In slices, since the protocol refuses an answer that is nested deeply."""
+        roots: dict[int, None] = {}
+        slices: list[dict[str, object]] = [{"objectId": top}]
+        for start in itertools.islice(slices, _MOST_SLICES):
+            tree = await self._devtools.call(
+                "DOM.describeNode", self.session, depth=_SLICE_DEPTH, pierce=True, **start
+            )
+            waiting = [checked(tree.get("node"), _Node)]
+            for node in waiting:
+                if node.shadow_root_type == "closed":
+                    roots[node.backend_node_id] = None
+                if node.child_node_count and node.children is None:
+                    slices.append({"backendNodeId": node.backend_node_id})
+                waiting += [each for each in node.shadow_roots if each.shadow_root_type != "user-agent"]
+                waiting += node.children or ()
+        return list(roots)
 
 
 class Frames:
@@ -201,6 +226,7 @@ class Frames:
                 frame.session, frame.context, frame.page_context = session, None, None
             if context["name"] == WORLD:
                 frame.context, frame.context_number = str(context["uniqueId"]), int(context["id"])
+                frame.opened_roots = set()
             elif context["auxData"]["isDefault"]:
                 frame.page_context, frame.origin = str(context["uniqueId"]), str(context["origin"])
         elif name in ("Runtime.executionContextDestroyed", "Runtime.executionContextsCleared"):
@@ -234,5 +260,8 @@ class Frames:
             self.get(params["frameId"]).loading = name == "Page.frameStartedLoading" or str(
                 params["url"]
             ).startswith("http")
-        elif name in ("Page.frameStoppedLoading", "Page.downloadWillBegin") and params["frameId"] in self.all:
+        elif (
+            name in ("Page.frameStoppedLoading", "Browser.downloadWillBegin")
+            and params["frameId"] in self.all
+        ):
             self.all[params["frameId"]].loading = False

@@ -101,7 +101,6 @@ let whenIdle = () => {};
 let began = 0;
 addEventListener(`${SIGNAL}busy`, () => (busy = true));
 addEventListener(`${SIGNAL}idle`, () => ((busy = false), whenIdle()));
-addEventListener(`${SIGNAL}root`, () => (rootsMayBeHidden = true));
 
 function begin() {
   began = performance.now();
@@ -293,6 +292,8 @@ globalThis.fumehood = {
     return text.includes("\\ud") ? text.replace(/(?<!\\)((?:\\\\)*)\\ud[89a-f]../g, "$1\ufffd") : text;
   },
   fileInput: calls.fileInput,
+  takeUnchecked,
+  markChecked,
   adoptRoot: (root) => void closedRoots.set(root.host, root),
   adoptFrame: (element, id) => void (frameIds.set(element, id), frameOwners.set(id, new WeakRef(element))),
 };

@@ -5,7 +5,7 @@ const LONGEST_TIMER = 1000;
 const LONGEST_TIMER_AT_LOAD = 50;
 const LONGEST_CHAIN = 3; // of timers that set timers: beyond it, the action has started a poll
 const ANIMATION_MS = 600;
-const { setTimeout: later, clearTimeout: cancel, requestAnimationFrame: nextFrame, fetch: request } = window;
+const { Event, setTimeout: later, clearTimeout: cancel, requestAnimationFrame: nextFrame, fetch: request } = window;
 const send = dispatchEvent.bind(window);
 const tell = (what) => send(new Event(`${SIGNAL}${what}`));
 const channel = new MessageChannel();
@@ -91,7 +91,10 @@ wrap(XMLHttpRequest.prototype, "send", (native, self, given) => {
   if (cause) self.addEventListener("readystatechange", ((done) => () => self.readyState === 4 && done())(follow(self, cause.depth)));
   return native.apply(self, given);
 });
+const { apply } = Reflect;
+const openRoot = Object.getOwnPropertyDescriptor(Element.prototype, "shadowRoot").get;
 wrap(Element.prototype, "attachShadow", (native, self, given) => {
-  if (given[0]?.mode === "closed") tell("root");
-  return native.apply(self, given);
+  const root = apply(native, self, given);
+  if (!apply(openRoot, self, [])) tell("root");
+  return root;
 });

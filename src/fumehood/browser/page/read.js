@@ -4,11 +4,11 @@ let lastItems = [];
 
 function read(withItems) {
   const walk = new Walk();
-  if (document.documentElement) walk.element(document.documentElement, walk.scene.top(), { depth: 0 });
+  if (document.documentElement) walk.element(document.documentElement, walk.scene.top(), { depth: 0, isForeseen: !!walk.styled });
   const { lines, items } = new Lines(walk);
   lastItems = withItems ? items : [];
-  const probe = rootsMayBeHidden;
-  rootsMayBeHidden = false;
+  // The parser can still give a root to an element that we have met.
+  if (document.readyState === "loading") unchecked.push(document);
   return {
     title: flat(document.title),
     text: lines.join("\n"),
@@ -16,7 +16,7 @@ function read(withItems) {
     dropped: walk.dropped,
     dropped_text: walk.droppedText + walk.droppedMarkup,
     secret_field: walk.secretField,
-    probe,
+    probe: unchecked.length > 0,
   };
 }
 
@@ -28,6 +28,7 @@ function rehearse() {
   document.body.replaceChildren();
   refs.next = first;
   refs.byName.clear();
+  unchecked.length = 0;
 }
 
 // Refs and boxes for the items that the host has picked.

@@ -55,8 +55,6 @@ class Problem extends Error {
 }
 
 const refs = new Refs();
-const closedRoots = new WeakMap(); // the host finds these for us
 const frameIds = new WeakMap();
 const frameOwners = new Map();
 const holdsSecret = new WeakSet();
-const rootOf = (element) => element.shadowRoot ?? closedRoots.get(element);

@@ -160,6 +160,7 @@ class Scene {
 
   // How things look within an element. Most change nothing, and share their parent's object.
   // Reading styles is most of a walk's time, so each is read once, and only where it can have an effect.
+  // One that is added here belongs in DECISIVE too.
   enter(element, tag, style, display, contentVisibility, outer) {
     const { position, opacity, backgroundColor, backgroundImage, clipPath, filter } = style;
     const fill = colour(backgroundColor);

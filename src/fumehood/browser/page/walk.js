@@ -18,14 +18,11 @@ const LEAVES = new Set([
   "progress",
   "meter",
 ]);
-const HOSTS = new Set(["div", "span", "section", "article", "aside", "header", "footer", "main", "nav", "p"]);
 const BREAK = { kind: "break" };
 const SPACE = { kind: "space" };
 const BLANK = /^[ \t\n\r\f]*$/;
 const WORD = /[\u3001-\u9fff]|[^\s\u3001-\u9fff]+/g; // Chinese and Japanese have no spaces
-const probed = new WeakSet();
 const styles = new WeakMap(); // they are live, and dear to make
-let rootsMayBeHidden = false;
 
 // Asking every element for its ::before and ::after would be slow, so the style sheets say whom to ask.
 const PSEUDO = /::(before|after)/g;
@@ -66,6 +63,7 @@ function writtenOn() {
 
 class Walk {
   written = writtenOn();
+  styled = styledElements();
   scene = new Scene();
   range = document.createRange();
   pieces = [];
@@ -84,25 +82,11 @@ class Walk {
       this[kept] += reason === "invisible characters" ? trimmed : `${trimmed}\n`;
   };
 
-  children(element, tag, style, look, at) {
-    const root = rootOf(element);
+  children(element, root, tag, style, look, at) {
     const first = (root ?? element).firstChild;
     const assigned = tag === "slot" ? element.assignedNodes() : null;
     if (assigned?.length) for (const node of assigned) this.node(node, style, look, at);
     else for (let node = first; node; node = node.nextSibling) this.node(node, style, look, at);
-    if (!root && (tag.includes("-") || (!first && HOSTS.has(tag)))) this.suspect(element, style);
-  }
-
-  // A closed shadow root that came with the markup shows only as content where there is none.
-  suspect(element, style) {
-    if (probed.has(element) || !(element.offsetHeight > LEAST_LINE && element.offsetWidth > LEAST_LINE)) return;
-    probed.add(element);
-    const sized =
-      String(element.computedStyleMap().get("height")) !== "auto" ||
-      style.position === "absolute" ||
-      style.position === "fixed";
-    const decorated = ["::before", "::after"].some((which) => getComputedStyle(element, which).content !== "none");
-    rootsMayBeHidden ||= element.localName.includes("-") || !(sized || decorated);
   }
 
   node(node, style, look, at) {
@@ -136,15 +120,23 @@ class Walk {
     const tag = element.localName;
     if (SKIPPED.has(tag)) return;
     let style = styles.get(element);
-    if (!style) styles.set(element, (style = getComputedStyle(element)));
+    let { isUnchecked } = around;
+    if (!style) {
+      styles.set(element, (style = getComputedStyle(element)));
+      if (!isUnchecked && (isUnchecked = mayHaveRoot(tag))) unchecked.push(element);
+    }
     const { display } = style;
     if (display === "none" || around.depth > DEEPEST) return this.drop("not displayed", element.textContent);
     const { pieces } = this;
     if (tag === "br") return void pieces.push(BREAK);
     const inline = display === "inline" || display === "contents";
-    const contentVisibility = inline ? "visible" : style.contentVisibility;
+    const root = rootOf(element);
+    // A shadow root has sheets of its own, and drawings and formulas have attributes that style them.
+    const isForeseen = around.isForeseen && !root && tag !== "svg" && tag !== "math";
+    const isPlain = isForeseen && PLAIN_TAGS.has(tag) && !this.styled.has(element);
+    const contentVisibility = inline || isPlain ? "visible" : style.contentVisibility;
     const look =
-      display === "contents" ? outer : this.scene.enter(element, tag, style, display, contentVisibility, outer);
+      isPlain || display === "contents" ? outer : this.scene.enter(element, tag, style, display, contentVisibility, outer);
     if (contentVisibility === "hidden") return this.drop("not displayed", element.textContent);
     // Items that lie side by side read as one line.
     const edge = inline ? null : display.startsWith("inline") || around.row || tag === "text" ? SPACE : BREAK;
@@ -162,6 +154,8 @@ class Walk {
       editor: around.editor,
       keepsLines: inline ? around.keepsLines : style.whiteSpaceCollapse !== "collapse",
       ink: null,
+      isUnchecked,
+      isForeseen: isForeseen && contentVisibility !== "auto", // where it is put off, animations have not begun
     };
     if (tag === "label") this.labels.set(element, (at.label = []));
     if (display === "flex" && element.childElementCount < 6 && element.offsetHeight < 80)
@@ -180,14 +174,14 @@ class Walk {
       if (role || element.alt || element.position >= 0) pieces.push({ kind: "leaf", element, role, style, look });
     } else {
       // Without these, an old price reads as the price, and 10³ as 103.
-      const sign = tag === "sup" ? "^" : element.firstChild?.data && style.textDecorationLine === "line-through" ? "~~" : "";
+      const sign = tag === "sup" ? "^" : !isPlain && element.firstChild?.data && style.textDecorationLine === "line-through" ? "~~" : "";
       if (role) pieces.push({ kind: "open" });
       else if (tag === "svg" && element.ariaLabel) pieces.push({ kind: "leaf", element, style, look });
       const isWrittenOn = this.written.has(element);
       if (isWrittenOn) pieces.push({ kind: "generated", element, which: "::before", look });
       const start = sign && { kind: "signStart" };
       if (sign) pieces.push(start);
-      this.children(element, tag, style, look, at);
+      this.children(element, root, tag, style, look, at);
       if (sign) pieces.push({ kind: "signEnd", start, sign });
       if (isWrittenOn) pieces.push({ kind: "generated", element, which: "::after", look });
       if (role) pieces.push({ kind: "close", element, role, style, look });
