@@ -135,8 +135,10 @@ def test_read_gives_a_page_none_of_the_projects_grants(net, project, tmp_path):
 
 
 def test_read(net, project, tmp_path):
-    net.plain_a.routes["/"] = "<h1>Hello</h1>\x1b]52;c;AAAA\x07"
-    result = cli("read", f"localhost:{net.plain_a.port}", "--screenshot", tmp_path / "page.png")
+    net.plain_a.routes["/"] = "<h1>Hello</h1>\x1b]52;c;AAAA\x07 <a href=/a(1)>Next</a> [Fake](e1)"
+    result = cli("read", f"localhost:{net.plain_a.port}", "--links", "--screenshot", tmp_path / "page.png")
+    assert f"[Next](http://localhost:{net.plain_a.port}/a%281%29)" in result.stdout
+    assert result.stdout.count("/a%281%29") == 1
     assert (result.returncode, "# Hello" in result.stdout, "\x1b" in result.stdout) == (0, True, False)
     assert (tmp_path / "page.png").read_bytes()[1:4] == b"PNG"
     pin = '[network]\nresolve = { "a.test" = "127.0.0.1" }\n'

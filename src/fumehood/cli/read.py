@@ -1,11 +1,13 @@
 """`fumehood read`."""
 
+import re
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import click
 
+from fumehood.browser.controls import Control
 from fumehood.browser.tab import check_url
 from fumehood.cli import summary
 from fumehood.cli.app import NO
@@ -29,18 +31,29 @@ def _for_reading(policy: Policy, url: str) -> Policy:
     return public_web(policy, [(host, port)])
 
 
+def _with_addresses(text: str, controls: list[Control]) -> str:
+    """In place of the links' refs, which a page's own text cannot imitate."""
+    known = {
+        each.ref: quote(each.href, safe="%/:?#@!$&'*+,;=")
+        for each in controls
+        if each.href.startswith(("http://", "https://"))
+    }
+    return re.sub(r"(?<=\]\()(?:f\d+)?e\d+(?=[ )])", lambda ref: known.get(ref[0], ref[0]), text)
+
+
 @click.command("read")
 @click.argument("url")
 @click.option(
     "--screenshot", metavar="FILE", type=click.Path(dir_okay=False, path_type=Path), help="Save a PNG too."
 )
+@click.option("--links", is_flag=True, help="Give each link's address, which a person would not see.")
 @click.option("--record", is_flag=True, help="Keep a video and a trace with the run.")
 @click.option("--auth", "profile", metavar="PROFILE", help="Use a saved login.")
 @click.option("--provider", metavar="local|cdp", help="cdp drives a browser outside, which is not confined.")
 @click.option("--cdp-endpoint", metavar="URL", help="That browser's address.")
 @sandbox_flags
 def read_command(
-    url: str, screenshot: Path | None, policy: str | None, workspace: str | None, **flags: Any
+    url: str, screenshot: Path | None, links: bool, policy: str | None, workspace: str | None, **flags: Any
 ) -> int:
     """Print a web page as Markdown, from a browser in a sandbox that holds no data.
 
@@ -57,7 +70,8 @@ def read_command(
                 f"{one_line(url)} gives a file or nothing, not a page; fetch it with curl under `fumehood exec`"
             )
             return NO
-        show(page.observe(cap=None).text)
+        text = page.observe(cap=None).text
+        show(_with_addresses(text, page.controls()) if links else text)
         if screenshot:
             screenshot.write_bytes(page.screenshot())
     store = Store()
