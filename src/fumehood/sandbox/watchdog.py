@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import os
+import signal
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
@@ -154,7 +155,8 @@ class Watchdog:
         """A command has ended. Was that a limit's doing?"""
         if code:
             self._count_strikes()
-        await self._review_disk(process, time.monotonic() - process._started)
+        met_file_size = code == 128 + signal.SIGXFSZ  # then the disk is walked, however long that takes
+        await self._review_disk(process, math.inf if met_file_size else time.monotonic() - process._started)
         suspected = self._suspects.pop(process, None)
         if code and not process._killed:
             process._limit = process._limit or suspected
