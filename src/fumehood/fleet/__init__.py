@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from fumehood.errors import HostError
 
 if not (find_spec("ray") and find_spec("obstore")):
-    raise HostError("a fleet needs Ray; install it with `pip install 'fumehood[fleet]'`")
+    raise HostError("a fleet needs Ray; install '.[fleet]' from fumehood's clone")
 
 from fumehood.fleet.link import NodeLostError
 from fumehood.fleet.owner import Fleet
