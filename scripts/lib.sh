@@ -45,7 +45,8 @@ make_environment() {
         "$python" -m venv --clear .venv
         .venv/bin/python -m pip install --quiet "$(grep -o '^uv==[^ ]*' requirements.lock)"
     fi
-    .venv/bin/uv pip install --quiet --python .venv --compile-bytecode "$@"
+    local install=(.venv/bin/uv pip install --quiet --python .venv --compile-bytecode "$@")
+    "${install[@]}" --offline 2>/dev/null || "${install[@]}" # so that only the first time needs the internet
 }
 
 # set_up_machine: asks first, unless nobody is there to answer.

@@ -198,13 +198,16 @@ def test_an_ordinary_user_can_run_pause_and_fork():
     assert result.stdout.split() == ["kept", "True", "True"], result.stderr
 
 
-def test_a_layer_keeps_its_writes_and_direct_mode_hides_credentials(project):
+def test_a_layer_keeps_its_writes_and_direct_mode_hides_credentials(project, monkeypatch, tmp_path):
+    (write(tmp_path, {"tools/bin/tool": "#!/bin/sh\necho mine"}) / "tools/bin/tool").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/tools/bin:{os.environ['PATH']}")  # below /tmp, as a rule
     files = {f"node_modules/p/{number}.js": "one" for number in range(3000)}
     write(project, files | {".gitignore": "node_modules\n", "package.json": "{}"})
     sh("git init -q", project)
     with Sandbox(workspace=project, isolation="vm") as box:
         assert any(each.kind == "layer" for each in box._core._session.machine.volumes)
         assert ok(box, "printf two > node_modules/p/1.js; cat node_modules/p/[12].js") == "twoone"
+        assert ok(box, "tool") == "mine\n"
     assert (project / "node_modules/p/1.js").read_text() == "one"
     write(project, {".env": CANARY})
     with Sandbox(Policy(workspace={"mode": "direct"}), project, isolation="vm") as box:

@@ -99,6 +99,8 @@ class GuestPlan(Plan):
         elif volume.kind == "own" and volume not in self._own:  # the browser's: out of the code's reach
             return ["--size", str(self._spec.resources.memory), "--tmpfs", volume.target]
         source = DIRECT + VIEW + volume.target if volume in self._own else volume.source
+        if source.startswith("/tmp/"):  # in the guest's root, its own /tmp covers the host's
+            source = DIRECT + source
         return ["--ro-bind" if volume.read_only else "--bind", source, volume.target]
 
     def tree(
