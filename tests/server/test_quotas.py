@@ -103,3 +103,11 @@ def test_a_body_is_bounded(served, monkeypatch):
         for body in (b"[" * 999, b"\xff", b'{"command": "true", "more": 1}'):
             assert client.post(address, content=body).status_code == 400
         box.files.write("streamed", bytes(5000))
+
+
+def test_long_output_comes_in_pieces_and_whole(served):
+    assert max(map(len, wire.pieces({"a": bytes(9 << 20)}))) <= 1 << 20
+    with Sandbox(**served.options()) as box:
+        result = box.exec("seq 300000; seq 200001 >&2")
+    assert result.stdout.split() == [str(each) for each in range(1, 300_001)]
+    assert result.stderr.split() == [str(each) for each in range(1, 200_002)]

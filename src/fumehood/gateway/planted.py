@@ -39,9 +39,12 @@ class Planted:
             ).encode(),
             ".git-credentials": f"https://deploy:ghp_{noise[56:68]}{core}@git.corp.invalid\n".encode(),
         }
-        # In halves, because a value that is sent in pieces is cut somewhere.
-        found = {_squeezed(form) for half in (core[:12], core[12:]) for form in forms(half)}
-        self._forms = [form for form in found if not any(other in form for other in found - {form})]
+        self._halves = core[:12], core[12:]  # a value that is sent in pieces is cut somewhere
+
+    @functools.cached_property
+    def _forms(self) -> list[bytes]:
+        found = {_squeezed(form) for half in self._halves for form in forms(half)}
+        return [form for form in found if not any(other in form for other in found - {form})]
 
     def is_in(self, data: bytes) -> bool:
         return any(map(_squeezed(data).__contains__, self._forms))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import itertools
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import IO, Any
@@ -131,8 +132,8 @@ async def _while_wanted(request: Request, work: Awaitable[Any]) -> Any:
 
 
 class _Held(StreamingResponse):
-    def __init__(self, chunks: AsyncIterator[bytes], held: contextlib.AsyncExitStack) -> None:
-        super().__init__(chunks, media_type=BYTES)
+    def __init__(self, chunks: AsyncIterator[bytes], held: contextlib.AsyncExitStack, kind: str) -> None:
+        super().__init__(chunks, media_type=kind)
         self._held = held
 
     async def __call__(self, *arguments: Any) -> None:
@@ -140,6 +141,19 @@ class _Held(StreamingResponse):
         async with self._held:
             with contextlib.suppress(FumehoodError, OSError, ClientDisconnect):
                 await super().__call__(*arguments)
+
+
+def _as_json(result: object, ask: Ask) -> Response:
+    pieces = wire.pieces(result)
+    if len(start := list(itertools.islice(pieces, 2))) == 1:
+        return Response(start[0], media_type=JSON)
+
+    async def in_turn() -> AsyncIterator[bytes]:
+        for piece in itertools.chain(start, pieces):
+            yield piece
+            await asyncio.sleep(0)  # every tenant's gateway is on this loop
+
+    return _Held(in_turn(), ask.held.pop_all(), JSON)
 
 
 class Api:
@@ -211,8 +225,8 @@ class Api:
                 ask.body = body and await _body(request, body)
                 result = await _while_wanted(request, handler(ask))
             if gives is bytes:
-                return _Held(result, ask.held.pop_all())
-            return Response(wire.dumps(result), status, media_type=JSON) if gives else Response(None, status)
+                return _Held(result, ask.held.pop_all(), BYTES)
+            return _as_json(result, ask) if gives else Response(None, status)
 
         def add(handler: H) -> H:
             async def endpoint(request: Request) -> Response:

@@ -1,8 +1,10 @@
 """The bodies of the API that are not a call's arguments, and how any body is written and read."""
 
+import base64
 import json
 import math
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -13,13 +15,35 @@ from fumehood.sandbox.remote.problems import Problem
 Name = Annotated[str, msgspec.Meta(pattern="^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}$")]
 Right = Literal["run", "approve", "metrics"]
 LARGEST_BODY = 64 << 20  # of JSON; files and projects are streamed
+_PIECE = 3 << 18  # a multiple of three, so that its base64 needs no padding
 _BASE64 = "^(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"  # for the description
 _INFINITIES = {"Infinity": math.inf, "-Infinity": -math.inf}  # a timeout may be one; NaN is read as null
 
 
+def pieces(value: object) -> Iterator[bytes]:
+    """JSON by the standard library, which can spell a file's name that is not UTF-8.
+
+    It is one piece unless it holds long bytes, as a command's output can be. Those are never spelled whole.
+    """
+    long: list[bytes] = []
+    mark = os.urandom(16).hex()
+
+    def spelled(data: bytes) -> str:
+        if len(data) <= _PIECE:
+            return base64.b64encode(data).decode()
+        long.append(data)
+        return mark
+
+    plain = msgspec.to_builtins(value, builtin_types=(bytes,))
+    first, *rest = json.dumps(plain, separators=(",", ":"), default=spelled).encode().split(mark.encode())
+    yield first
+    for data, after in zip(long, rest, strict=True):
+        yield from (base64.b64encode(data[at : at + _PIECE]) for at in range(0, len(data), _PIECE))
+        yield after
+
+
 def dumps(value: object) -> bytes:
-    """By the standard library, which can spell a file's name that is not UTF-8."""
-    return json.dumps(msgspec.to_builtins(value), separators=(",", ":")).encode()
+    return b"".join(pieces(value))
 
 
 def whole_if_possible(text: str) -> float:
