@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from fumehood.errors import UsageError
+from fumehood.gateway.own_ports import Closed
 from fumehood.policy.actions import State
 from fumehood.record.masker import Masker
 
@@ -23,6 +24,7 @@ class Job:
         self.denials = 0
         self.stoppers: set[Callable[[str], None]] = set()  # of its live sandboxes
         self.mark_keepers: set[Callable[[], None]] = set()  # likewise: each stores the marks with its files
+        self.fences: list[Closed] = []  # what its sandboxes cannot reach, whatever their policies say
 
     @property
     def private(self) -> list[str]:

@@ -168,7 +168,7 @@ class Judge:
         verdicts = []
         for address in found:
             own = addresses.kind_of(address) == "public" and is_own_address(address)
-            ours = is_own_port(address, action.port)
+            ours = is_own_port(address, action.port, self.job.fences)
             there = replace(action, address=address, own_address=own, own_port=ours)
             verdicts.append((address, self.preview(there)))
         allowed = [address for address, decision in verdicts if decision.verdict != "deny"]
@@ -179,7 +179,7 @@ class Judge:
     async def dial(self, action: Action, allowed: Sequence[str]) -> Connection:
         """A port of our own may have opened since the decision, so that is put to `decide` before a byte passes."""
         server = await self._upstream.dial(action, allowed)
-        if any(is_own_port(address, action.port) for address in allowed):
+        if any(is_own_port(address, action.port, self.job.fences) for address in allowed):
             server.abort()
             raise self.refusal(action, self.preview(replace(action, own_port=True)))
         return server

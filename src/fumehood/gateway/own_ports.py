@@ -7,13 +7,14 @@ user or the state folder; the kernel drops one with its process; and no sandbox 
 import contextlib
 import errno
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ipaddress import IPv6Address, ip_address
 
 from fumehood.errors import UsageError
 
 _BACKLOG = 1024
-fences: list[Callable[[str, int], bool]] = []  # more that counts as ours, such as a fleet's machines
+type Closed = Callable[[str, int], bool]  # of an address and a port
+fences: list[Closed] = []  # more that counts as ours, such as a fleet's machines
 
 
 def _mark(port: int) -> str:
@@ -70,6 +71,6 @@ def is_here(address: str) -> bool:
     return True
 
 
-def is_own_port(address: str, port: int) -> bool:
-    """No packet is sent. In doubt, it is ours."""
-    return (_is_marked(port) and is_here(address)) or any(fence(address, port) for fence in fences)
+def is_own_port(address: str, port: int, more: Sequence[Closed] = ()) -> bool:
+    """No packet is sent. In doubt, it is ours. `more` are one sandbox's own fences."""
+    return (_is_marked(port) and is_here(address)) or any(fence(address, port) for fence in (*fences, *more))

@@ -116,6 +116,7 @@ class _Build:
         settings = options.settings(
             self._outer.policy.for_setup(), {"title": title, "approver": self._settings.owner.approver}
         )
+        settings.owner.job.fences = self._outer.job.fences
         session = Session(
             settings._replace(origin=Origin(self._outer.tenant, source, as_root=as_root)), None, self._backend
         )
