@@ -189,3 +189,16 @@ def test_recovery_keeps_the_evidence_revokes_and_replaces(fleet, project, tmp_pa
         FinishedRun(box.id).apply()
     assert (tree(project), events(new, "recovery")[0]["replaces"]) == (before, box.id)
     assert cli("runs", "verify", box.id).returncode == 0
+
+
+def test_a_replacement_keeps_the_private_data_marks_and_the_budgets(cluster, fleet, tmp_path):
+    with servers.Network(tmp_path) as net:
+        crm, other = (f"http://{OUTSIDE}:{net.site(OUTSIDE, 'http', address=OUTSIDE).port}" for _ in range(2))
+        service = {"url": crm, "allow": ["GET /"], "private": True, "max_requests": 2}
+        policy = Policy(services={"crm": service}, network={"allow": [other[7:]], "internal": [OUTSIDE]})
+        status = "curl -so /dev/null -w '%{http_code}' "
+        box = fleet.sandbox(policy)
+        assert [ok(box, status + each) for each in (other, crm)] == ["200", "200"]
+        with box.recover().box as new:
+            assert [ok(new, status + each) for each in (other, crm, crm)] == ["403", "200", "403"]
+            assert new.job.private == [crm]

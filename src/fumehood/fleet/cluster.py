@@ -9,15 +9,16 @@ from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 from fumehood.errors import QuotaError, ServerError, UsageError
-from fumehood.fleet import launch
+from fumehood.fleet import fence, launch
 from fumehood.fleet.messages import Card
+from fumehood.gateway.own_ports import is_here
 from fumehood.policy.model import Policy
 from fumehood.policy.sections import TIERS
 from fumehood.policy.units import Size
 from fumehood.text import one_line
 from fumehood.threads import offload
 
-NAMESPACE = "fumehood-2"  # the number is that of `messages`
+NAMESPACE = "fumehood-3"  # the number is that of `messages`
 _LEAST_CPUS = 0.01  # for a sandbox with no limit, which mostly waits for its agent
 _CONNECT_SECONDS = 10
 _LOOK_SECONDS = 0.5
@@ -34,7 +35,8 @@ def own_address(address: str) -> str:
         )
     try:
         with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS) as probe:
-            return str(probe.getsockname()[0])
+            head = str(probe.getpeername()[0])
+            return head if is_here(head) else str(probe.getsockname()[0])  # 127.0.0.2 would see 127.0.0.1
     except (OSError, UnicodeError) as error:
         raise ServerError(f"no fleet answers at {address}: {error}; check that its head is running") from None
 
@@ -102,6 +104,28 @@ def hosts() -> list[str]:
 
     offers = set(map(launch.resource, TIERS))
     return [each["NodeID"] for each in ray.nodes() if each["Alive"] and offers & set(each["Resources"])]
+
+
+def machines() -> list[str]:
+    """Blocks. The addresses of the head and of every living node."""
+    import ray
+
+    try:
+        head = ray.get_runtime_context().gcs_address.rpartition(":")[0].strip("[]")
+        names = {head, *(each["NodeManagerAddress"] for each in ray.nodes() if each["Alive"])}
+        return [str(found[4][0]) for name in names for found in socket.getaddrinfo(name, None)]
+    except (ray.exceptions.RayError, OSError) as error:
+        raise ServerError(
+            f"the fleet's machines are unknown: {one_line(str(error), 300)}; check its head"
+        ) from None
+
+
+def open_ports() -> range:
+    """Blocks. Of this machine's loopback."""
+    import ray
+
+    label = ray.get_runtime_context().get_node_labels().get(fence.LABEL)
+    return fence.port_range(label or os.environ.get(fence.VARIABLE, ""))
 
 
 @contextlib.asynccontextmanager

@@ -48,6 +48,12 @@ def on_node(store: Store, tenant: str, stamp: str) -> None:
     obeyed.write_text(stamp)
 
 
+def obey(shelf: Shelf, store: Store, tenant: str) -> None:
+    obeyed = store.home / _notice(tenant)
+    if (stamp := shelf.get(_notice(tenant))) and not (obeyed.exists() and obeyed.read_bytes() == stamp):
+        on_node(store, tenant, stamp.decode())
+
+
 def catch_up(shelf: Shelf, store: Store) -> None:
     """Before a node takes its first sandbox."""
     tenants = {run.tenant for run in store.runs()}
@@ -55,6 +61,4 @@ def catch_up(shelf: Shelf, store: Store) -> None:
     with contextlib.suppress(FileNotFoundError):
         tenants |= set(os.listdir(store.home / "snapshots"))
     for tenant in tenants:
-        obeyed = store.home / _notice(tenant)
-        if (stamp := shelf.get(_notice(tenant))) and not (obeyed.exists() and obeyed.read_bytes() == stamp):
-            on_node(store, tenant, stamp.decode())
+        obey(shelf, store, tenant)

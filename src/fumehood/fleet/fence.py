@@ -11,6 +11,8 @@ from fumehood.errors import UsageError
 from fumehood.gateway.own_ports import is_here
 
 VARIABLE = "FUMEHOOD_FLEET_OPEN_PORTS"
+LABEL = "fumehood-open-ports"  # the same, on the machine's node of Ray's, for the owners there
+LOOK_SECONDS = 5  # between two readings of the fleet's machines
 RAY_PORTS = range(10001, 11000)  # where `fleet start` keeps Ray, beside the head's port
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from fumehood.errors import QuotaError, SandboxError, UsageError
+from fumehood.errors import QuotaError, RecordError, SandboxError, UsageError
 from fumehood.fleet import erasure, records, stock
 from fumehood.fleet.archive import Archive
 from fumehood.fleet.custody import Lent
@@ -137,6 +137,8 @@ class Host(Service):
         self.archive = Archive(shelf, self.store)
         self._address = address
         self._owners: dict[str, _Owner] = {}
+        self._met: set[str] = set()
+        self._meeting = asyncio.Lock()
         self._starts = asyncio.Semaphore(_MOST_STARTING)
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_frozen = is_frozen(self.home)  # a process that was killed may have left it so
@@ -183,7 +185,8 @@ class Host(Service):
         flags |= {"tenant": tenant, "narrow": [each.policy() for each in ticket.narrow]}
         flags["approver"] = (lambda _: "later") if ticket.attended else None
         # A warm sandbox would keep a secret here, or a snapshot in use, with nobody needing it.
-        if ticket.warm and not (ticket.secrets or ticket.login or ticket.project or flags.get("snapshot")):
+        is_its_own = ticket.secrets or ticket.login or ticket.project or ticket.legacy
+        if ticket.warm and not (is_its_own or flags.get("snapshot")):
             kind = (
                 ticket.policy,
                 ticket.narrow,
@@ -201,10 +204,22 @@ class Host(Service):
         box = AsyncSandbox(policy, title=ticket.title, secrets=ticket.secrets, **flags)
         box.job.state.holds_files, box.browser._lent = ticket.project, ticket.login
         box._session.lands_in = ticket.lands_in
+        if ticket.legacy:
+            ticket.legacy.bequeath(box.job.state)
         return box
+
+    async def _meet(self, tenant: str) -> None:
+        """Before its first run here, or this node's next process would take an old erasure for one that it missed."""
+        async with self._meeting:
+            if tenant not in self._met:
+                with contextlib.suppress(RecordError):
+                    await offload(erasure.obey, self.shelf, self.store, tenant)
+                self._met.add(tenant)
 
     async def open(self, tenant: str, ticket: Ticket) -> Piece:
         owner, ticket.secrets = self._renew(ticket.presence), Lent(ticket.secrets)
+        if tenant not in self._met:
+            await self._meet(tenant)
         owner.boxes.add(box := await self._box(owner, tenant, ticket))
         try:
             async with contextlib.nullcontext() if box._starting else self._starts:

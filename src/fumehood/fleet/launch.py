@@ -12,6 +12,7 @@ from typing import Any
 
 from fumehood.errors import HostError, UsageError
 from fumehood.fleet import fence, shelf
+from fumehood.gateway import own_ports
 from fumehood.isolation.process.host import find_browser
 from fumehood.isolation.tiers import backend_for
 from fumehood.record.home import state_home
@@ -90,6 +91,13 @@ def _has(find: Callable[[], object]) -> bool:
         return False
 
 
+def _check_free(address: str, ports: Sequence[int]) -> None:
+    """Or Ray's own process would crash, and its starter wait for minutes without a word."""
+    remedy = "give an address of this machine's, and start only one node on it"
+    for port in ports:
+        own_ports.listen(port, address, remedy).close()
+
+
 def start(
     address: str,
     join: str | None,
@@ -115,14 +123,17 @@ def start(
     os.environ[shelf.VARIABLE], os.environ[fence.VARIABLE] = shelf.Shelf(store).place, open_ports
     abilities = [*tiers, *["browser"] * (browser and _has(find_browser))] if sandboxes else []
     ports = iter(fence.RAY_PORTS[1:])
-    pinned: dict[str, object] = {name: next(ports) for name in _PINNED}
+    pinned = {name: next(ports) for name in _PINNED}
+    _check_free(address, [*pinned.values(), *[HEAD_PORT] * (not join)])
     os.environ.update({name: str(next(ports)) for name in _PINNED_BY_VARIABLE})
-    flags = pinned | {
+    flags: dict[str, object] = {
+        **pinned,
         "min-worker-port": next(ports),
         "max-worker-port": fence.RAY_PORTS[-1],
         "node-ip-address": address,
         "resources": json.dumps({resource(each): sandboxes for each in abilities}),
         "num-cpus": cpus if sandboxes else 0,
+        "labels": f"{fence.LABEL}={open_ports}" if open_ports else None,
         "num-gpus": 0,
         "memory": memory,
         "object-store-memory": 80 << 20,  # the least that Ray takes; nothing of ours goes there

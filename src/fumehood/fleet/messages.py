@@ -7,6 +7,7 @@ import msgspec
 from fumehood.agents.forms import Form
 from fumehood.agents.variables import Variable
 from fumehood.browser.logins import Login
+from fumehood.policy.actions import Spent, State
 from fumehood.policy.model import Policy
 from fumehood.record.store import Run
 from fumehood.saved.templates import Name
@@ -54,6 +55,26 @@ class Presence(msgspec.Struct):
     frozen: bool
 
 
+class Legacy(msgspec.Struct):
+    """What a job has seen, spent and perhaps sent, which a replacement must not start without."""
+
+    private: set[str]
+    nearby: set[str]
+    spent: dict[str, Spent] = {}
+    unknown: dict[str, dict[str, str]] = {}
+
+    @classmethod
+    def of(cls, state: State) -> Legacy:
+        spent = {place: msgspec.structs.replace(each, calls=0) for place, each in state.spent.items()}
+        return cls(state.private, state.nearby, spent, state.unknown)
+
+    def bequeath(self, state: State) -> None:
+        state.private |= self.private
+        state.nearby |= self.nearby
+        state.spent |= self.spent
+        state.unknown |= self.unknown
+
+
 class Ticket(msgspec.Struct):
     """A new sandbox."""
 
@@ -72,6 +93,7 @@ class Ticket(msgspec.Struct):
     lands_in: list[str]
     login: Login | None
     recovery: dict[str, Any] | None  # for the record of a replacement
+    legacy: Legacy | None
 
 
 class Piece(msgspec.Struct):

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import secrets
-import socket
 import tempfile
 import threading
 import time
@@ -12,7 +11,7 @@ from pathlib import Path
 import ray
 
 from fumehood.errors import FumehoodError, UsageError
-from fumehood.fleet import fence, stock, tunnel
+from fumehood.fleet import cluster, fence, stock, tunnel
 from fumehood.fleet.hosting import Host
 from fumehood.fleet.messages import Card
 from fumehood.fleet.routes import node_app
@@ -23,7 +22,6 @@ from fumehood.record import recorder
 from fumehood.record.home import state_home
 from fumehood.server.running import Running, Tls
 
-_LOOK_SECONDS = 5
 _IDLE_SECONDS = 120  # the autoscaler keeps a node for as long as it has an actor
 
 
@@ -37,7 +35,7 @@ class Node:
         os.environ["FUMEHOOD_HOME"] = str(state_home() / "node")
         address, key, self._shelf = ray.util.get_node_ip_address(), secrets.token_hex(32), Shelf()
         self._fence = fence.Fence(fence.port_range(os.environ.get(fence.VARIABLE, "")))
-        self._look_around()
+        self._fence.enclose(cluster.machines())
         own_ports.fences.append(self._fence)
         self._host = host = Host(self._shelf, key, address)
         recorder.copiers.append(host.archive.copy)
@@ -59,23 +57,18 @@ class Node:
         self._wanted = time.monotonic()
         return self._card
 
-    def _look_around(self) -> None:
-        head = ray.get_runtime_context().gcs_address.rpartition(":")[0].strip("[]")
-        names = {head, *(each["NodeManagerAddress"] for each in ray.nodes() if each["Alive"])}
-        self._fence.enclose(str(found[4][0]) for name in names for found in socket.getaddrinfo(name, None))
-
     def _tend(self, actor: object) -> None:
         catching_up = None
         while time.monotonic() < self._wanted + _IDLE_SECONDS:
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(fence.LOOK_SECONDS)
             if self._host.is_busy or (catching_up and not catching_up.done()):
                 self._wanted = time.monotonic()
             if self._host.archive.is_behind and (not catching_up or catching_up.done()):
                 catching_up = self._running._submit(self._host.archive.catch_up())
-            with contextlib.suppress(ray.exceptions.RayError, OSError):
-                self._look_around()
             with contextlib.suppress(FumehoodError):
-                if int(time.monotonic()) % 60 < _LOOK_SECONDS:
+                self._fence.enclose(cluster.machines())
+            with contextlib.suppress(FumehoodError):
+                if int(time.monotonic()) % 60 < fence.LOOK_SECONDS:
                     stock.drop_removed(self._shelf, self._host.home)
                     stock.drop_templates(self._host.home, stock.is_unused)
         ray.kill(actor)

@@ -14,6 +14,7 @@ from fumehood.agents.plan import Plan
 from fumehood.agents.runner import Manner
 from fumehood.errors import FumehoodError, SandboxError, UsageError
 from fumehood.fleet import cluster, erasure, suites
+from fumehood.fleet.building import Lookout
 from fumehood.fleet.link import Line, Link
 from fumehood.fleet.messages import Erasure
 from fumehood.fleet.sandbox import FleetSandbox
@@ -56,6 +57,7 @@ class Fleet(Bound):
         if not _LEAST_LEASE <= self._lease < math.inf or not isinstance(warm, int) or not 0 <= warm <= 64:
             raise UsageError(f"lease is {_LEAST_LEASE} s or more, and warm a number from 0 to 64")
         self.warm, self.shelf, self.store = warm, Shelf(store), open_store()
+        self.lookout = Lookout()
         self.boxes: set[FleetSandbox] = set()
         self._links: dict[str, Link] = {}
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)

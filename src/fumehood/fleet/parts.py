@@ -10,8 +10,9 @@ import httpx2
 
 from fumehood.browser import logins
 from fumehood.browser.site_data import SiteData
-from fumehood.errors import UsageError
+from fumehood.errors import FumehoodError, UsageError
 from fumehood.fleet import tunnel
+from fumehood.fleet.messages import Legacy
 from fumehood.gateway import own_ports
 from fumehood.gateway.streams import Connection
 from fumehood.sandbox import asynchronous, ports, recovery
@@ -93,15 +94,31 @@ def _seal(box: FleetSandbox) -> tuple[Kept, Path]:
     return kept, evidence
 
 
+def _marks(box: FleetSandbox) -> Legacy:
+    run = (store := box._fleet.store).find(box.id)
+    private, nearby = ({each["source"] for each in store.events(run, kind)} for kind in ("private", "nearby"))
+    return Legacy(private | set(box.job.private), nearby)
+
+
+async def _legacy(box: FleetSandbox) -> Legacy:
+    try:
+        legacy: Legacy = await box.connection.ask("GET", f"/sandboxes/{box.id}/legacy", kind=Legacy)
+    except FumehoodError:  # its node is lost, or has forgotten it
+        return await offload(_marks, box)
+    return legacy
+
+
 async def recover(box: FleetSandbox, changed: Options) -> recovery.Recovery[AsyncSandbox]:
     await box.stop()
+    legacy = await _legacy(box)
     assert box.shadow and box.secrets
     outcomes = box.shadow.revoked or await offload(box.secrets.revoke)
     kept, evidence = await offload(_seal, box)
 
     async def replace() -> tuple[AsyncSandbox, list[str], Options]:
         new = _like(box, list(recovery._LEFT_OUT), {"tenant": box.tenant, **changed})
-        new.replaces = box
+        new.replaces, new.legacy = box, legacy
+        legacy.bequeath(new.job.state)
         await new._start_once()
         assert new.secrets and box.secrets
         return new, new.secrets.newer_than(box.secrets), new.made_with[2]

@@ -20,7 +20,12 @@ _OF_THE_CHAIN = ("seq", "time", "run", "type", "hash")
 
 def fetch(shelf: Shelf, store: Store, name: str) -> Run:
     """Copies a run from the shelf to this machine's record."""
-    if not (pieces := list(records.shelved(shelf, name))):
+    if not (pieces := list(records.shelved(shelf, name))) and store.get(beside(name)):
+        raise RecordError(
+            f"the node of run {name} has left nothing in {shelf.place}. If it is only cut off, try again later; "
+            f"if it has died, `fumehood diff {name}` shows all that there is"
+        )
+    if not pieces:
         raise RecordError(
             f"the fleet's store has no run {name}; check its id, or if its owner has just died, wait for its lease"
         )

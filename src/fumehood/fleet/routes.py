@@ -11,7 +11,7 @@ from fumehood.browser import site_data
 from fumehood.errors import FumehoodError
 from fumehood.fleet import suites
 from fumehood.fleet.hosting import Host
-from fumehood.fleet.messages import Assignment, Beat, Erasure, Piece, Ticket
+from fumehood.fleet.messages import Assignment, Beat, Erasure, Legacy, Piece, Ticket
 from fumehood.sandbox import control, ports
 from fumehood.sandbox.remote import wire
 from fumehood.server import projects, runs, sandboxes, uploads
@@ -76,6 +76,10 @@ def node_app(host: Host) -> FastAPI:
     @api.route("POST /sandboxes/{id}/secrets", "run", body=Renewal)
     async def renew_secrets(ask: Ask) -> None:
         host.registry.find(ask.tenant, ask.path["id"]).extras["secrets"].renew(ask.body.secrets)
+
+    @api.route("GET /sandboxes/{id}/legacy", "run", gives=Legacy)
+    async def read_legacy(ask: Ask) -> Legacy:
+        return Legacy.of(host.registry.find(ask.tenant, ask.path["id"]).box.job.state)
 
     @api.route("POST /sandboxes/{id}/services", "run")
     async def start_services(ask: Ask) -> None:

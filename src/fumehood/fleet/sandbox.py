@@ -15,7 +15,7 @@ from fumehood.errors import FumehoodError, PolicyError, RecordError, SandboxErro
 from fumehood.fleet import building, cluster, parts, stock
 from fumehood.fleet.custody import Custody
 from fumehood.fleet.link import Line, Link, NodeLostError
-from fumehood.fleet.messages import Caps, Piece, Terms, Ticket
+from fumehood.fleet.messages import Caps, Legacy, Piece, Terms, Ticket
 from fumehood.fleet.shadow import Shadow
 from fumehood.gateway.secrets import Secrets
 from fumehood.policy.model import Policy
@@ -86,6 +86,7 @@ class FleetSandbox(RemoteSandbox):
         self.shadow: Shadow | None = None
         self.secrets: Secrets | None = None
         self.replaces: FleetSandbox | None = None
+        self.legacy: Legacy | None = None  # of the one that it replaces
         self.made_with = policy, browser, flags
         self.connection = Line()
         self._login: logins.Login | None = None
@@ -134,6 +135,7 @@ class FleetSandbox(RemoteSandbox):
             [] if self._keeping.folder is None else [os.path.realpath(self._keeping.folder)],
             self._login,
             recovery,
+            self.legacy,
         )
         return sendable(msgspec.to_builtins(ticket, enc_hook=os.fspath))
 
@@ -154,11 +156,13 @@ class FleetSandbox(RemoteSandbox):
         return Custody(self.policy, folder, self._settings.owner.secrets, self.job.masker)
 
     async def _create(self) -> None:
-        template, origin = self.policy.template, self._origin
+        fleet, template, origin = self._fleet, self.policy.template, self._origin
         if template and not origin.snapshot and origin.template in (None, template.name):
             settings = self._settings._replace(origin=origin)
-            self._template = await building.built(settings, self._keeping.folder, self._line.home_loop)
-        fleet, custody = self._fleet, await offload(self._prepare)
+            self._template = await building.built(
+                settings, self._keeping.folder, fleet.lookout, self._line.home_loop
+            )
+        custody = await offload(self._prepare)
         self.secrets = self._keeping.secrets = custody.secrets
         fleet.check_open()
         async with contextlib.AsyncExitStack() as held:
