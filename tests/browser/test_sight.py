@@ -206,6 +206,9 @@ INDIRECTLY = {
     "a host": "<div id=x><template shadowrootmode=open><style>:host([id]){opacity:0}</style><slot></slot></template>WORDS</div><script>undo = () => x.removeAttribute('id')</script>",
     "slotted": "<div><template shadowrootmode=closed><style>::slotted(#x){opacity:0}</style><slot></slot></template><p id=x>WORDS</div><script>undo = () => x.id = ''</script>",
     "a drawing's link": "<svg><a id=x opacity=0><text y=20>WORDS</text></a></svg><script>undo = () => x.removeAttribute('opacity')</script>",
+    "an animation with no timeline": "<p id=x>WORDS</p><script>a = new Animation(new KeyframeEffect(x, {opacity: [0, 0]}, 9), null); a.currentTime = 1; undo = () => a.cancel()</script>",
+    "an animation on another document's timeline": "<p id=x>WORDS</p><iframe></iframe><script>a = x.animate({opacity: [0, 0]}, {duration: 1e9, timeline: frames[0].document.timeline}); undo = () => a.cancel()</script>",
+    "a formula's attribute": "<style>p{display:block}</style><body><script>x = document.createElementNS('http://www.w3.org/1998/Math/MathML', 'p'); x.setAttribute('mathbackground', 'black'); x.append('WORDS'); document.body.append(x); undo = () => document.styleSheets[0].disabled = x.removeAttribute('mathbackground')</script>",
     "attributes": "<p id=x hidden=until-found>WORDS</p><table><td id=y bgcolor=black>WORDS</table><script>undo = () => x.hidden = y.bgColor = ''</script>",
 }
 # fmt: on

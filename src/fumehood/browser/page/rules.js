@@ -6,7 +6,7 @@
 const PLAIN_TAGS = new Set(
   "a article b blockquote code dd div dl dt em h1 h2 h3 h4 h5 h6 i li ol p section small span strong td th tr ul".split(" "),
 );
-const UNLIKE_THEIR_TAG = "[style], [hidden], [popover], [background], [bgcolor], :fullscreen";
+const UNLIKE_THEIR_TAG = "[style], [hidden], [popover], [background], [bgcolor], [mathbackground], :fullscreen";
 // All that Scene.enter reads before it finds that an element changes nothing, and a line through text.
 const DECISIVE = /^(all|position)$|opacity|background-(color|image)|clip-path|filter|overflow-[xybi]|trans(form|late)|contain$|content-vis|mask|decoration-line|animation-name/;
 const GROUPS = /^CSS(Media|Supports|LayerBlock|Container|StartingStyle)Rule$/;
