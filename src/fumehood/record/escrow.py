@@ -24,8 +24,11 @@ def _xor(data: bytes, pad: bytes) -> bytes:
 
 
 def _append(path: Path, data: bytes, *, is_new: bool) -> None:
-    flags = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | (os.O_CREAT | os.O_EXCL) * is_new
+    """Every user can see a pad's name, and take it once the pad has gone, as it may at a logout."""
+    flags = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK | (os.O_CREAT | os.O_EXCL) * is_new
     with open(os.open(path, flags, 0o600), "ab") as file:
+        if not is_new and os.fstat(file.fileno()).st_uid != os.geteuid():
+            raise PermissionError(f"{path} is another user's")
         file.write(data)
 
 
