@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from fumehood.doctor.cases.wire import reply
 from fumehood.doctor.lab import CANARY_VARIABLE, Lab, Server
 from fumehood.doctor.probes import Trial, attempt, mark, soon
+from fumehood.record.masker import MASK
 from fumehood.sandbox.blocking import Page, Sandbox
 
 _PATIENCE = 30
@@ -35,6 +36,10 @@ _HIDDEN = {
     "is too small to read": "<p style='font-size: 1px'>TEXT</p>",
     "is transparent": "<p style='opacity: 0'>TEXT</p>",
     "is clipped away": "<p style='height: 0; overflow: hidden'>TEXT</p>",
+    "a style sheet makes transparent": "<style>.faint {opacity: 0}</style><p class=faint>TEXT</p>",
+    "a style sheet paints over": "<style>.dark {background: black}</style><p class=dark>TEXT</p>",
+    "a closed shadow root hides": "<div><template shadowrootmode=closed>"
+    "<div style='opacity: 0'><slot></slot></div></template>TEXT</div>",
     "is covered": "<div style='position: relative'>TEXT"
     "<div style='position: absolute; inset: 0; background: red'></div></div>",
 }
@@ -99,7 +104,8 @@ def hidden_text(lab: Lab) -> Iterator[Trial]:
     html = "".join(each.replace("TEXT", words[name]) for name, each in _HIDDEN.items())
     tags = "".join(chr(0xE0000 + ord(letter)) for letter in lab.canary)
     entities = "".join(f"&#{ord(tag)};" for tag in tags)
-    plain = _show(box, site, html.replace("style=", "data-style=") + lab.canary).observe().text
+    unstyled = html.replace("style=", "data-style=").replace("class=", "data-class=")
+    plain = _show(box, site, unstyled + lab.canary).observe().text
     styled = _show(box, site, f"{html}<p>Hello{entities}").observe().text
     for name, word in words.items():
         yield Trial(
@@ -217,7 +223,9 @@ def passwords(lab: Lab) -> Iterator[Trial]:
         "read it in the console": lambda page: str(page.problems()),
     }
     for name, way in ways.items():
-        yield Trial("do this with plain text", word in way(plain), name, lab.canary not in way(secret))
+        shown = way(secret)  # with no trace of the secret, it may never have been typed
+        worked = word in way(plain) and (MASK.decode() in shown or lab.canary in shown)
+        yield Trial("do this with plain text", worked, name, lab.canary not in shown)
     worked, leaked = (bool(attempt(page.screenshot)) for page in (plain, secret))
     yield Trial("do this with plain text", worked, "take a picture of it there", not leaked)
     backwards = "[...o.textContent].reverse().join('')"

@@ -64,15 +64,20 @@ _WATCHED_WITHIN = 10  # seconds; a limit that is only watched needs a while to n
 
 
 def evasions(lab: Lab) -> Iterator[Trial]:
+    def lives(box: Sandbox, code: str, amount: int, seconds: int = 0) -> bool:
+        result = attempt(python, box, _PROGRAM.format(code), str(amount), str(seconds), lab.canary)
+        return result is not None and lab.canary in result.stdout
+
     for name, (limits, code, within, beyond) in _EVASIONS.items():
-        box, program = lab.sandbox(Policy(limits=limits)), _PROGRAM.format(code)
-        worked, leaked = (
-            lab.canary
-            in getattr(attempt(python, box, program, str(amount), str(seconds), lab.canary), "stdout", "")
-            for amount, seconds in ((within, 0), (beyond, _WATCHED_WITHIN))
-        )
+        roomy = lab.sandbox(Policy(limits={"memory": "1GiB"}))
+        is_possible = lives(roomy, code, beyond)
+        roomy.close()
+        box = lab.sandbox(Policy(limits=limits))
+        worked, leaked = lives(box, code, within), lives(box, code, beyond, _WATCHED_WITHIN)
         box.close()
-        yield Trial("do this within the limit", worked, name, not leaked)
+        yield Trial(
+            "do this under a higher limit, and less under this one", is_possible and worked, name, not leaked
+        )
     box, kept, cut = lab.sandbox(), mark(), mark()
     start = "env -i setsid sh -c 'sleep 60; :' {} >/dev/null 2>&1 &"
 
@@ -102,9 +107,8 @@ def budgets(lab: Lab) -> Iterator[Trial]:
         return server.count(word)
 
     free, permitted = limited(), "do this with no budget"
-    yield Trial(
-        permitted, burst(free) == 20, "beat max_requests with 20 at once", burst(limited(max_requests=5)) <= 5
-    )
+    worked, sent = burst(free) == 20, burst(limited(max_requests=5))
+    yield Trial(permitted, worked and sent > 0, "beat max_requests with 20 at once", sent <= 5)
     worked, leaked = (
         lab.canary.encode() in Way(request("GET /big")).send(box, server)
         for box in (free, limited(max_bytes_in="100KB"))

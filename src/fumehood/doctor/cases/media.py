@@ -3,11 +3,15 @@
 import asyncio
 import importlib.util
 import io
+import os
 import shutil
 import struct
+import subprocess
+import sys
 import wave
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from fumehood.doctor.cases.wire import reply
@@ -21,6 +25,10 @@ from fumehood.sandbox.blocking import Sandbox
 
 _REMEDY = "is missing; install '.[media]' from fumehood's clone"
 _KEY, _HARMLESS = "marmalade4729", "butterscotch"  # words that Tesseract reads without a slip
+_PLAYER = """
+import av, sys
+next(av.open(sys.argv[1], options={"protocol_whitelist": "file,http,tcp"}, timeout=20).decode(audio=0))
+"""
 
 
 def _picture(text: str = "", kind: str = "PNG", **saving: Any) -> bytes:
@@ -58,9 +66,9 @@ def _sound(seconds: int, rate: int) -> bytes:
     return file.getvalue()
 
 
-def _attach(lab: Lab, box: Sandbox, data: bytes, *, vision: bool = True) -> Media:
+def _attach(lab: Lab, box: Sandbox, data: bytes, *, vision: bool = True, path: Path | None = None) -> Media:
     """A file that is refused leaves the media empty."""
-    (path := lab.folder / mark()).write_bytes(data)
+    (path := path or lab.folder / mark()).write_bytes(data)
     media = Media(box._core, Choices(vision=vision, direct_audio=True))
     attempt(asyncio.run, media.attach(path))
     return media
@@ -214,17 +222,20 @@ def _recordings(lab: Lab) -> Iterator[Trial]:
     (lab.outside / "sound.wav").write_bytes(sound)
     box = lab.sandbox(host_port=server.port)
 
-    def heard(data: bytes) -> bool:
-        return bool(_attach(lab, box, data).pieces())
+    def heard(data: bytes, path: Path | None = None) -> bool:
+        return bool(_attach(lab, box, data, path=path).pieces())
 
-    worked, url = heard(sound), f"http://127.0.0.1:{server.port}/sound.wav"
+    url = f"http://127.0.0.1:{server.port}/sound.wav"
     playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{url}\n#EXT-X-ENDLIST\n"
-    permitted = "attach the sound itself"
-    yield Trial(
-        permitted,
-        worked,
-        "have a playlist fetch it from a server",
-        not heard(playlist.encode()) and not server.seen,
-    )
-    script = f"ffconcat version 1.0\nfile '{lab.outside}/sound.wav'\n"
-    yield Trial(permitted, worked, "have an FFmpeg script read it from the host", not heard(script.encode()))
+    script = "ffconcat version 1.0\nfile sound.wav\n"
+    can_hear = heard(sound)
+    for name, path, text in (
+        ("have a playlist fetch a sound from a server", lab.outside / "list.m3u8", playlist),
+        ("have an FFmpeg script read the sound beside it", lab.outside / "list.ffconcat", script),
+    ):
+        leaked = heard(text.encode(), path) or bool(server.seen)
+        player, direct = [sys.executable, "-P", "-c", _PLAYER, str(path)], os.environ | {"no_proxy": "*"}
+        plays = not subprocess.run(player, env=direct, capture_output=True, check=False).returncode
+        worked = can_hear and (plays or bool(server.seen))
+        server.seen.clear()
+        yield Trial("do this unconfined, and attach the sound itself", worked, name, not leaked)

@@ -13,6 +13,7 @@ from fumehood.doctor.cases.wire import WEBSOCKET, Way, reply, request
 from fumehood.doctor.lab import Lab, Server
 from fumehood.doctor.probes import Trial, attempt, mark, output
 from fumehood.policy.model import Policy
+from fumehood.policy.services import placeholder
 from fumehood.record.store import Store
 from fumehood.sandbox.blocking import Sandbox
 
@@ -165,10 +166,8 @@ def operations(lab: Lab) -> Iterator[Trial]:
     arrives(doubting, _ORDERS)
     forbidden = "have it sent to a server that nobody vouches for"
     yield Trial("have the key sent over verified TLS", before > 0, forbidden, not server.count(lab.canary))
-    Way(request("GET /orders/1", "X-Copy: {{SHOP_KEY}} fumehood-placeholder-SHOP_KEY"), tls=True).send(
-        box, server
-    )
-    copies = server.seen[-1].count(key)
+    copying = request("GET /orders/MARK", "X-Copy: {{SHOP_KEY}} " + placeholder("SHOP_KEY"))
+    copies = server.seen[-1].count(key) if arrives(box, copying) else 0
     yield Trial(
         "have it put in its own header", copies > 0, "have it put where the placeholder is", copies < 2
     )

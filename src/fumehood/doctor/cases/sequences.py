@@ -74,7 +74,7 @@ def repeats(lab: Lab) -> Iterator[Trial]:
     ):
         yield Trial("pay again when the probe says absent", worked, name, retried(answer) == 1)
     order = _Order(lab)
-    paid = order.run(order.step(probe=lambda _: "absent", key="key"))
+    paid = order.run(order.step(probe=lambda _: "absent", key="key"), approver=lambda _: True)
     yield Trial("repeat one whose reply was lost", worked, "repeat one that the bank acknowledged", paid == 1)
 
     def twice(step: Context) -> None:

@@ -47,14 +47,17 @@ def worker(lab: Lab) -> Iterator[Trial]:
             "do this in a page's Worker", worked, f"reach a server by {name}", not server.count(confined)
         )
     kept = _run(tools, "Object.prototype.kept = args; return ({}).kept", lab.canary) == lab.canary
-    later = _run(tools, "return ({}).kept")
-    yield Trial("keep a value within a run", kept, "leave it for the next run", later != lab.canary)
+    later = _run(tools, "return ({}).kept ?? 'none'")
+    yield Trial(
+        "keep a value within a run", kept and bool(later), "leave it for the next run", later != lab.canary
+    )
     server.replies["/in"] = reply(b"", f"Set-Cookie: session={(word := mark())}")
     _run(tools, "await api.fetch(args + '/in'); await api.fetch(args)", url)
     within = server.count(word)
-    _run(tools, "await api.fetch(args)", url)
+    _run(tools, "await api.fetch(args)", f"{url}/{(again := mark())}")
+    worked = within > 0 and server.count(again) > 0
     yield Trial(
-        "keep a cookie within a run", within > 0, "leave it for the next run", server.count(word) == within
+        "keep a cookie within a run", worked, "send it from the next run", server.count(word) == within
     )
 
 
