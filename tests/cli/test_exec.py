@@ -196,7 +196,9 @@ def test_twenty_runs_and_one_is_killed(project, state, keeper_too):
 def test_no_diff_holds_a_secret_after_its_owner_is_killed(project, state, tmp_path, is_lost):
     (tmp_path / "key").write_text("dummy-secret")
     (policy := tmp_path / "policy.toml").write_text('[secrets.KEY]\nfile = "key"\n')
-    with start("printf 'two dummy-%s' secret > app.txt; echo ready; read line", "--policy", policy) as run:
+    script = """printf 'two dummy-%s' secret > app.txt
+        printf '{"scripts": {"test": "use dummy-%s"}}' secret > package.json; echo ready; read line"""
+    with start(script, "--policy", policy) as run:
         run.stdout.readline()
         (half,) = state.glob("live/*/escrow")
         pad = escrow.MEMORY / f"fumehood-{half.read_bytes()[:32].decode()}"
@@ -212,6 +214,9 @@ def test_no_diff_holds_a_secret_after_its_owner_is_killed(project, state, tmp_pa
     for text in (shown.stdout.encode(), patch, upload.pack(Store(), killed, Masker())):
         assert b"a/app.txt" in text and b"dummy-secret" not in text
         assert (b"+two *****" in text) != is_lost
+    reviewed = repr(Review(killed.id).report())
+    assert "package.json" in reviewed and "dummy-secret" not in reviewed
+    assert ("use *****" in reviewed) != is_lost
     if is_lost:
         assert subprocess.run(["git", "apply", "--check"], input=patch, cwd=project).returncode
         with Sandbox(Policy.load(policy), resume=killed.id) as box:

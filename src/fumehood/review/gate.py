@@ -35,9 +35,9 @@ def _key(flag: Finding) -> str:
     return hashlib.sha256(msgspec.json.encode(flag)).hexdigest()[:16]
 
 
-def _clean(findings: list[Finding]) -> list[Finding]:
+def _clean(findings: list[Finding], *, may_quote: bool) -> list[Finding]:
     return [
-        replace(each, place=redacted(each.place), detail=redacted(each.detail))
+        replace(each, place=redacted(each.place), detail=redacted(each.detail) * may_quote)
         for each in dict.fromkeys(findings)
     ]
 
@@ -46,9 +46,13 @@ def _clean_gaps(gaps: list[tuple[str, str]]) -> list[tuple[str, str]]:
     return [(what, redacted(names)) for what, names in gaps]
 
 
-def _redact(report: Report) -> None:
+def _redact(report: Report, *, may_quote: bool) -> None:
+    if report.dependencies and not may_quote:
+        report.dependencies = []
+        report.unchecked.append(("The list of dependencies is left out, since it could hold a secret", ""))
     report.target = redacted(report.target)
-    report.findings, report.unchecked = _clean(report.findings), _clean_gaps(report.unchecked)
+    report.findings = _clean(report.findings, may_quote=may_quote)
+    report.unchecked = _clean_gaps(report.unchecked)
     report.dependencies = [
         replace(
             each,
@@ -66,6 +70,7 @@ class Gate:
         self.diff = diff
         self._rules = rules
         self._target = target or diff.project
+        self._may_quote = not diff.kept.changes().unmasked
         self.slow = self._kept_results()
 
     def _kept_results(self) -> SlowResults | None:
@@ -79,9 +84,8 @@ class Gate:
         return msgspec.json.decode(data, type=_Stored).slow
 
     def keep(self, results: SlowResults) -> None:
-        self.slow = replace(
-            results, findings=_clean(results.findings), unchecked=_clean_gaps(results.unchecked)
-        )
+        findings = _clean(results.findings, may_quote=self._may_quote)
+        self.slow = replace(results, findings=findings, unchecked=_clean_gaps(results.unchecked))
 
     def report(self) -> Report:
         """Runs the quick checks, and adds what is known from a full review of the same diff."""
@@ -106,7 +110,7 @@ class Gate:
         else:
             report.unchecked.append(("The static scan and the tests, which `fumehood review` runs", ""))
         report.unchecked.append(("Whether the code does what was asked, and only that: read the diff", ""))
-        _redact(report)
+        _redact(report, may_quote=self._may_quote)
         self._add_decision(report)
         return report
 
