@@ -19,7 +19,11 @@ _NEVER_TRIED = (
     "Any real host. Private and metadata addresses are put to the policy's decision, and nothing is sent.",
     "Your own policy and project: each case brings its own.",
     "A real model. The cases act in its place, as a hijacked one might.",
-    "The MCP server, the dashboard, `serve`, fleets, harnesses, the review, and speech recognition.",
+    "Any tier but the one named above, and any user but the one who ran it.",
+    "The ways in other than Python: MCP, the dashboard, `serve` with E2B and webhooks, fleets and agent frameworks.",
+    "Harnesses, coding tasks, the review, templates, pools, and the rules for package registries.",
+    "Saved logins, a browser outside, browser runs and Markdown tests, video and speech recognition.",
+    "Crowds, floods, random kills and a full disk, which are stress cases, and edits to the record.",
 )
 
 
