@@ -105,7 +105,8 @@ class Adapted:
         try:
             self.box._session.memory.check()
         except HostError as error:
-            raise unsupported(f"{aim} this sandbox", f"{error} in the tenant's policy") from None
+            place = " in the tenant's policy" * (self.box.policy.isolation == "process")
+            raise unsupported(f"{aim} this sandbox", f"{error}{place}") from None
 
     def set_rules(self, rules: Rules) -> None:
         """They take the place of the client's earlier ones. The tenant's policy is always decided too."""
