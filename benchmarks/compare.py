@@ -172,7 +172,9 @@ def warm_command(stage, row):
     with Pool(size=POOL_SIZE, allow=HOST) as pool:
         ours = 1000 * timed_from(pool, lambda box: box.exec(["/bin/true"]), 101, rest=0.05)
     work = "From a warm pool to a first command's result; peers cold"
-    row.compare(work, "ms", ours, landlock_peers(), 2, against="sandlock")
+    peers = landlock_peers()
+    row.compare(work, "ms", ours, peers, 2, against="sandlock")
+    row.compare(work, "ms", ours, peers, 1, against="nono")
 
 
 def big_project(stage, row):

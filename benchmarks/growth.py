@@ -3,6 +3,7 @@
 Run it with scripts/offline. A job that grows as it should has a ratio of 10 or less.
 """
 
+import asyncio
 import contextlib
 import functools
 import http.server
@@ -18,15 +19,17 @@ from pathlib import Path
 import httpx2
 from anyio.from_thread import start_blocking_portal
 from mcp import Client, StdioServerParameters
+from PIL import Image
 from server import server
 
-from fumehood import Sandbox
+from fumehood import AsyncSandbox, Policy, Sandbox, SavedTools, Sequence, Step, media
 from fumehood.dashboard.app import Dashboard
 from fumehood.record.log import Log
 from fumehood.record.store import Store
 
 EDIT = "sed -i 1s/def/async\\ def/ src/*/*"
 SERVE = "python3 -m http.server 8000 >/dev/null 2>&1 &"
+ended_peaks = []  # of the command line, in MiB
 
 
 def project(files):
@@ -80,6 +83,31 @@ def sdk(k, **where):
         yield "Close, and keep the changes", stack.close
 
 
+def local(k):
+    yield from sdk(k)
+    steps = [Step(f"s{at}", action=f"touch {at}", check=f"test -e {at}") for at in range(5 * k)]
+
+    def sequence():
+        assert Sequence(f"steps-{k}", steps).run().status == "completed"
+
+    yield "A sequence of 5 steps", sequence
+    policy = Policy(template={"setup": [f"mkdir ~/lib; cd ~/lib; seq {300 * k} | split -l 1 -a 4"]})
+    yield "Build a template of 300 files", lambda: Sandbox(policy).close()
+    yield "Start from it", lambda: Sandbox(policy).close()
+    with Sandbox() as box:
+        (tools := SavedTools(box)).save("double", "return args.rows.map(row => row * 2)")
+        tools.run("double", {"rows": []})
+        rows = list(range(10_000 * k))
+        yield "A saved tool over 10,000 numbers", lambda: tools.run("double", {"rows": rows}).value[-1]
+    Image.linear_gradient("L").resize((1000 * k, 1000)).save(picture := Path.home() / "picture.png")
+
+    async def attach():
+        async with AsyncSandbox() as box:
+            await media.attach([picture], box, media.Choices(vision=True))
+
+    yield "Attach a picture of a megapixel", lambda: asyncio.run(attach())
+
+
 def through_http(k):
     with tempfile.TemporaryDirectory() as home, server(home) as remote:
         yield from sdk(k, **remote)
@@ -120,8 +148,12 @@ def cli(k):
     def command(*arguments):
         def job():
             argv = [sys.executable, "-m", "fumehood", *arguments]
-            done = subprocess.run(argv, cwd=top, input=b"", capture_output=True, check=False)
-            assert done.returncode == 0, done.stderr
+            quiet = dict.fromkeys(("stdin", "stdout"), subprocess.DEVNULL)
+            with subprocess.Popen(argv, cwd=top, stderr=subprocess.PIPE, **quiet) as process:
+                while process.poll() is None:  # its peak goes with it
+                    ended_peaks.append(status(process.pid, "VmHWM"))
+                    time.sleep(0.01)
+                assert process.returncode == 0, process.stderr.read()
 
         return job
 
@@ -185,19 +217,29 @@ def dashboard(k):
         yield "The diff of 300 files", get(f"runs/{box.id}/changes")
 
 
+def status(pid, name):
+    found = re.search(rf"{name}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) / 1024 if found else 0
+
+
+def owner():
+    """The server that this process has started, or else this process."""
+    children = " ".join(path.read_text() for path in Path("/proc/self/task").glob("*/children")).split()
+    servers = (pid for pid in children if b"\0-m\0fumehood\0" in Path(f"/proc/{pid}/cmdline").read_bytes())
+    return next(servers, "self")
+
+
 def measured(job):
-    """Milliseconds, and the MiB that this process has added at its peak."""
-
-    def own(name):
-        return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-    Path("/proc/self/clear_refs").write_text("5")
-    before, began = own("VmRSS"), time.perf_counter()
+    """Milliseconds, and the MiB that the sandbox's owner has added at its peak."""
+    pid = owner()
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+    ended_peaks.clear()
+    before, began = status(pid, "VmRSS"), time.perf_counter()
     job()
-    return (time.perf_counter() - began) * 1000, own("VmHWM") - before
+    return (time.perf_counter() - began) * 1000, max(ended_peaks, default=status(pid, "VmHWM") - before)
 
 
-INTERFACES = {"SDK": sdk, "HTTP": through_http, "CLI": cli, "MCP": mcp, "Dashboard": dashboard}
+INTERFACES = {"SDK": local, "HTTP": through_http, "CLI": cli, "MCP": mcp, "Dashboard": dashboard}
 
 Sandbox().close()  # fills the caches
 print("| Interface | Job | ms | Ten times as much, ms | Ratio | Added MiB |\n|---|---|---|---|---|---|")
@@ -205,5 +247,5 @@ for name in sys.argv[1:] or INTERFACES:
     small, large = ({title: measured(job) for title, job in INTERFACES[name](k)} for k in (1, 10))
     for title, (less, low) in small.items():
         more, high = large[title]
-        memory = f"{low:.0f} · {high:.0f}" if name in ("SDK", "Dashboard") else ""
+        memory = f"{low:.0f} · {high:.0f}"
         print(f"| {name} | {title} | {less:,.0f} | {more:,.0f} | {more / less:.1f} | {memory} |", flush=True)

@@ -6,7 +6,7 @@ import pytest
 from support.shell import cli
 
 import fumehood
-from fumehood import Policy, RecordError, Sandbox, ServerError, UsageError
+from fumehood import Job, Policy, RecordError, Sandbox, ServerError, UsageError
 from fumehood.cli.fleet import fleet_command
 from fumehood.record.log import Log
 from fumehood.record.store import Store, beside
@@ -27,7 +27,7 @@ def lost_run(project, *, is_stranded):
     mirror.await_changes()
     if not is_stranded:
         mirror.have_changes()
-    mirror.end("killed", None, "its node was lost", [])
+    mirror.end("killed", None, "its node was lost", Job())
     shadow.end(log, "killed", None)
     return shadow.id
 

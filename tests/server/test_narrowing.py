@@ -7,7 +7,9 @@ from support.serving import serving
 from support.shell import CANARY, ok
 
 from fumehood import Job, Policy, PolicyError, Sandbox, UsageError
+from fumehood.record.store import Store
 from fumehood.server.narrowing import narrowed
+from fumehood.workspace.kept import Kept
 
 KEY = "dummy-shop-key-0123456789"
 
@@ -107,6 +109,14 @@ def test_hosts_are_those_that_both_allow(served, net):
     assert net.a.seen[0].headers["X-Key"] == KEY
     assert reached(allow_write=[net.plain_a.place, net.b.place]) == ["a"]
     assert reached(Policy()) == []
+
+
+def test_the_clients_run_is_marked_for_what_was_read_near_the_server(served, net, project):
+    for command, marks in (("true", []), (f"curl -f {net.plain_a.url}", [net.plain_a.url])):
+        with Sandbox(workspace=project, **served.options()) as box:
+            ok(box, command)
+        own = Kept(store := Store(), store.find(box.id)).run
+        assert [event["source"] for event in store.events(own, "nearby")] == marks
 
 
 def test_a_host_port_must_be_the_tenants_too(served, net):

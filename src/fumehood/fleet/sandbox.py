@@ -270,7 +270,7 @@ class FleetSandbox(RemoteSandbox):
             await super()._wind_up(exit_code, is_closed=is_closed)
         except NodeLostError as error:
             if mirror := self._keeping.mirror:
-                await offload(mirror.end, "killed", None, str(error), self.job.private)
+                await offload(mirror.end, "killed", None, str(error), self.job)
                 self._keeping._has_ended = True
                 if is_closed:  # or the caller has been told already
                     raise

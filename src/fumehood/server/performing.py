@@ -96,8 +96,12 @@ class Performer:
 
     def state(self, call: Call, handle: str) -> State:
         error, page = self._box._session.error, call.place.startswith("/pages") and self._pages.get(handle)
+        job = self._box.job
         return State(
-            problem_of(error) if error else None, self._page(page) if page else None, self._box.job.private
+            problem_of(error) if error else None,
+            self._page(page) if page else None,
+            job.private,
+            sorted(job.state.nearby),
         )
 
     async def perform(self, call: Call, handle: str, arguments: msgspec.Struct) -> Any:

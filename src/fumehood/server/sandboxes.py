@@ -34,7 +34,9 @@ def _status(hosted: Hosted) -> wire.Status:
     session = hosted.box._session
     ended = problem_of(session.error) if session.error else None
     waiting = list(map(without_paths, session.boundary.desk.pending()))
-    return wire.Status(hosted.id, hosted.title, ended, session.job.private, waiting)
+    return wire.Status(
+        hosted.id, hosted.title, ended, session.job.private, waiting, sorted(session.job.state.nearby)
+    )
 
 
 async def _news(hosted: Hosted, watch: wire.Watch) -> None:

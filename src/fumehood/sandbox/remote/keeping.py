@@ -103,7 +103,7 @@ class Keeping:
             await self._catch_up(self.mirror)
             return await offload(self.mirror.so_far)
 
-    async def end(self, exit_code: int | None, private: list[str], *, is_closed: bool) -> None:
+    async def end(self, exit_code: int | None, *, is_closed: bool) -> None:
         """If the changes cannot be fetched, the server keeps them, and this can be called again."""
         line, error = self._line, self._line.error
         async with self._turn:
@@ -117,7 +117,7 @@ class Keeping:
             status: Status = "finished" if is_closed else "stopped" if self._is_sent else "failed"
             if isinstance(error, LimitError):
                 status = "timeout" if error.limit == "timeout" else "limit"
-            await offload(self.mirror.end, status, exit_code, "" if is_closed else str(error), private)
+            await offload(self.mirror.end, status, exit_code, "" if is_closed else str(error), line.job)
             self._has_ended = True
             if self._is_sent:
                 with contextlib.suppress(FumehoodError):  # then they go with the server's run

@@ -13,6 +13,7 @@ from typing import IO
 from fumehood.errors import WorkspaceError
 from fumehood.gateway.boundary import Owner
 from fumehood.gateway.commands import HostCommands
+from fumehood.gateway.job import Job
 from fumehood.gateway.secrets import Secrets
 from fumehood.policy.base import plain
 from fumehood.policy.model import Policy
@@ -141,8 +142,10 @@ class Mirror:
         for each in sightings:
             self._log.add("planted", channel=one_line(each.channel), host=one_line(each.host))
 
-    def end(self, status: Status, exit_code: int | None, reason: str, private: list[str]) -> None:
-        self.run.end(self._log, status, self._policy.record.keep, exit_code, reason, private)
+    def end(self, status: Status, exit_code: int | None, reason: str, job: Job) -> None:
+        for source in sorted(job.state.nearby):
+            self._log.add("nearby", source=source)
+        self.run.end(self._log, status, self._policy.record.keep, exit_code, reason, job.private)
 
     def kept(self) -> Kept:
         return Kept(self.run.store, self.run.store.find(self.run.id))

@@ -62,6 +62,7 @@ class Proxy(Bound):
 
     def _note(self, state: State) -> None:
         self._line.job.state.private.update(state.private)
+        self._line.job.state.nearby.update(state.nearby)
         if state.ended:
             self._line.error = self._line.error or error_of(state.ended)
 

@@ -91,7 +91,7 @@ class RemoteSandbox(Proxy, AsyncSandbox):
         return dict(mirror.withheld) if (mirror := self._keeping.mirror) else {}
 
     def _take(self, status: wire.Status) -> wire.Status:
-        self._note(wire.State(status.ended, private=status.private))
+        self._note(wire.State(status.ended, private=status.private, nearby=status.nearby))
         return status
 
     async def _create(self) -> None:
@@ -173,7 +173,7 @@ class RemoteSandbox(Proxy, AsyncSandbox):
                 with contextlib.suppress(NotFoundError, ServerError, AccessError):
                     body = wire.dumps(wire.Closing(exit_code))
                     self._take(await self._ask("POST", f"{self._address}/close", body, wire.Status))
-            await self._keeping.end(exit_code, self.job.private, is_closed=is_closed)
+            await self._keeping.end(exit_code, is_closed=is_closed)
         except ServerError as error:
             raise ServerError(
                 f"{error}. It keeps the changes of run {self.id}; close() again fetches them"

@@ -89,6 +89,7 @@ class Status(msgspec.Struct):
     ended: Problem | None
     private: list[str]
     approvals: list[Approval]
+    nearby: list[str] = []  # what it has reached on the server's machine or private network
 
 
 class Identity(msgspec.Struct):
@@ -140,6 +141,7 @@ class State(msgspec.Struct, omit_defaults=True):
     ended: Problem | None = None
     page: PageHandle | None = None
     private: list[str] = []
+    nearby: list[str] = []
 
 
 class Failure(Problem, omit_defaults=True):
