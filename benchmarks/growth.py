@@ -247,5 +247,5 @@ for name in sys.argv[1:] or INTERFACES:
     small, large = ({title: measured(job) for title, job in INTERFACES[name](k)} for k in (1, 10))
     for title, (less, low) in small.items():
         more, high = large[title]
-        memory = f"{low:.0f} · {high:.0f}"
+        memory = f"{low:z.0f} · {high:z.0f}"
         print(f"| {name} | {title} | {less:,.0f} | {more:,.0f} | {more / less:.1f} | {memory} |", flush=True)

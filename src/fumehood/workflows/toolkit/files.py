@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import itertools
+import re
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -51,17 +53,21 @@ def _writing(_: Toolbox) -> asyncio.Lock:
 
 def _part(text: str, start: int, most: int | None, source: str) -> str:
     """As many whole lines as fit, and how to go on."""
-    lines = text.removesuffix("\n").split("\n")
-    if start > len(lines):
-        raise UsageError(f"start is past the end: there are {count(len(lines), 'line')}")
-    end, size = start - 1, 0
-    for line in lines[end : most and end + most]:
-        if (size := size + len(legible(line[: CAP + 1] + "\n"))) > CAP and end >= start:
+    text = text.removesuffix("\n")
+    if start > (total := text.count("\n") + 1):
+        raise UsageError(f"start is past the end: there are {count(total, 'line')}")
+    lines: list[str] = []
+    size = 0
+    # One at a time: as a list, a long file's lines take ten times its size.
+    for match in itertools.islice(
+        re.finditer("(?m)^.*", text), start - 1, start - 1 + min(most or total, total)
+    ):
+        if (size := size + len(legible(match[0][: CAP + 1] + "\n"))) > CAP and lines:
             break
-        end += 1
-    whole = (start, end) == (1, len(lines))
-    where = f"Lines {start} to {end} of {len(lines)}." + f" start={end + 1} has more." * (end < len(lines))
-    return joined(labelled("\n".join([*lines[start - 1 : end], ""]), source), where * (not whole))
+        lines.append(match[0])
+    end = start - 1 + len(lines)
+    where = f"Lines {start} to {end} of {total}." + f" start={end + 1} has more." * (end < total)
+    return joined(labelled("\n".join([*lines, ""]), source), where * (len(lines) < total))
 
 
 @tool(read_only=True)
