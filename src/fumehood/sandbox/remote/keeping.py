@@ -18,6 +18,7 @@ from fumehood.gateway.secrets import Secrets
 from fumehood.record.sightings import Sighting
 from fumehood.record.store import Status
 from fumehood.record.tenants import OWNER
+from fumehood.sandbox.remote import wire
 from fumehood.sandbox.remote.mirror import Mirror
 from fumehood.sandbox.remote.process import PIECE
 from fumehood.sandbox.remote.proxy import Line
@@ -87,8 +88,15 @@ class Keeping:
                     raise WorkspaceError(f"the server sent more than the disk limit of {most}")
 
     async def _catch_up(self, mirror: Mirror) -> None:
+        line, ask = self._line, self._line.connection.ask
         with tempfile.TemporaryFile(dir=mirror.run.scratch) as archive:
-            await self._receive(f"/runs/{self._line.id}/project", archive)
+            await self._receive(f"/runs/{line.id}/project", archive)
+            if not line.error:  # or its last answer has told them
+                line.job.state.private.update(
+                    (await ask("GET", f"/sandboxes/{line.id}", kind=wire.Status)).private
+                )
+            seen = await ask("GET", f"/runs/{line.id}/sightings", kind=list[Sighting])
+            await offload(mirror.note, seen, line.job.private)
             archive.seek(0)
             await offload(mirror.take, archive)
         if self.is_on_fleet:
@@ -111,8 +119,6 @@ class Keeping:
                 return
             if self._is_sent:
                 await self._catch_up(self.mirror)
-                seen = await line.connection.ask("GET", f"/runs/{line.id}/sightings", kind=list[Sighting])
-                await offload(self.mirror.note, seen)
                 await offload(self.mirror.have_changes)
             status: Status = "finished" if is_closed else "stopped" if self._is_sent else "failed"
             if isinstance(error, LimitError):

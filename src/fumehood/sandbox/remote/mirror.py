@@ -53,6 +53,7 @@ class Mirror:
         self.run = run = LiveRun.begin(store, beside(remote_run) if store.get(remote_run) else remote_run)
         self._policy = policy
         self._added: set[str] = set()
+        self._noted: set[object] = set()
         self._masker = masker = secrets._masker if secrets else Masker()
         try:
             self.workspace = workspace = Workspace(policy, project, store.home, run.scratch, surveyed=True)
@@ -138,9 +139,16 @@ class Mirror:
     def count(self, size: int) -> None:
         self._log.artifact_bytes += size
 
-    def note(self, sightings: list[Sighting]) -> None:
+    def note(self, sightings: list[Sighting], private: list[str]) -> None:
+        """Before the files that they warn of: this process, or the server, may not live to see the end."""
         for each in sightings:
-            self._log.add("planted", channel=one_line(each.channel), host=one_line(each.host))
+            if (key := (each.channel, each.host)) not in self._noted:
+                self._noted.add(key)
+                self._log.add("planted", channel=one_line(each.channel), host=one_line(each.host))
+        for source in sorted(set(private) - self._noted):
+            self._noted.add(source)
+            self._log.add("private", source=source)
+        self._log.commit()
 
     def end(self, status: Status, exit_code: int | None, reason: str, job: Job) -> None:
         for source in sorted(job.state.nearby):
