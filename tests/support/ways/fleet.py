@@ -15,11 +15,22 @@ _OF_A_CLIENT = (
     "the token fixes",
     "the client publishes",
     "templates, snap",
+    "resuming and recovering",
 )
 # A node is a server too, but its owner has the whole policy, the secrets, the templates and the choice of tenant.
 CANNOT = {reason: names for reason, names in server.CANNOT.items() if not reason.startswith(_OF_A_CLIENT)} | {
-    "a node gets a copy of the project, so there is no direct mode": """
+    "resuming needs the run's home folder and its project on one machine": """
+        saved/test_resume.py::*
+        workspace/test_commits.py::test_a_new_repository_is_named_and_its_history_can_be_saved
+        saved/test_marks.py::test_another_sandboxs_mark_survives_a_kill_and_the_records_removal
+    """,
+    "it recovers with a shared job or a named workspace; fleet/on_two_tiers.py recovers without": """
+        sandbox/test_recovery.py::*
+    """,
+    "a node's sandbox learns that a secret was not renewed, and not why": """
         gateway/test_secrets.py::test_a_script_that_a_policy_names_is_bound_to_its_content
+    """,
+    "a node gets a copy of the project, so there is no direct mode": """
         gateway/test_secrets.py::test_a_secrets_file_stays_out_of_the_project[direct]
         gateway/test_secrets.py::test_env_files[direct*
     """,
@@ -67,6 +78,9 @@ CANNOT = {reason: names for reason, names in server.CANNOT.items() if not reason
         gateway/test_flow.py::test_with_private_data_a_preset_serves_what_is_locked
         gateway/test_allowlist.py::test_a_host_can_be_named_by_its_address
         gateway/test_allowlist.py::test_a_preset_drops_credentials_headers_and_queries
+    """,
+    "it damages a snapshot in the owner's state folder, and a fleet's are in its store": """
+        saved/test_named.py::test_erasure_takes_a_tenants_templates_and_damaged_snapshots
     """,
     "a named workspace is a folder of one machine": """
         lookup/test_tools.py::test_a_model_saves_a_skill_and_finds_it_in_the_next_sandbox
