@@ -18,6 +18,8 @@ from fumehood.fleet.owner import Fleet
 from fumehood.fleet.routes import app_of
 from fumehood.fleet.sandbox import USUAL_MEMORY, FleetSandbox
 from fumehood.record.refusals import Refusal, refusals_of
+from fumehood.record.sightings import Sighting, sightings_of
+from fumehood.record.store import Run
 from fumehood.sandbox.remote import wire
 from fumehood.sandbox.remote.problems import NotFoundError
 from fumehood.saved.snapshots import Snapshot
@@ -191,11 +193,18 @@ def _add_own(api: Api, front: Front) -> None:
         await (box := front.boxes[run.id][0]).stop(revoke=ask.body.revoke)
         await front.until_free(box)
 
+    async def so_far(ask: Ask) -> Run:
+        box = (found := front.boxes.get((run := runs.own_run(ask)).id)) and found[0]
+        return await box.record_so_far() if box and box.is_open else run
+
     @api.route("GET /runs/{run}/refusals", "run", "approve", gives=list[Refusal])
     async def list_refusals(ask: Ask) -> list[Refusal]:
         """What the gateway has refused, each with what would allow it."""
-        box = (found := front.boxes.get((run := runs.own_run(ask)).id)) and found[0]
-        return await (box.refusals() if box and box.is_open else offload(refusals_of, front.store, run))
+        return await offload(refusals_of, front.store, await so_far(ask))
+
+    @api.route("GET /runs/{run}/sightings", "run", "approve", gives=list[Sighting])
+    async def list_sightings(ask: Ask) -> list[Sighting]:
+        return await offload(sightings_of, front.store, await so_far(ask))
 
     @api.route("GET /snapshots", "run", gives=list[Snapshot])
     async def list_snapshots(ask: Ask) -> list[Snapshot]:

@@ -21,6 +21,7 @@ from fumehood.gateway.secrets import Secrets
 from fumehood.policy.model import Policy
 from fumehood.record.control import is_watched, stop_all_marker
 from fumehood.record.refusals import Refusal, refusals_of
+from fumehood.record.store import Run
 from fumehood.record.tenants import OWNER
 from fumehood.sandbox import asynchronous, options, ports
 from fumehood.sandbox.asynchronous import AsyncSandbox
@@ -329,15 +330,19 @@ class FleetSandbox(RemoteSandbox):
         self._line.check_started()
         return await parts.recover(self, flags)
 
-    @on_loop
-    async def refusals(self) -> list[Refusal]:
-        """From the record here, once that has caught up; so they outlast the node."""
+    async def record_so_far(self) -> Run:
+        """The copy here, once that has caught up."""
         self._line.check_started()
         assert self.shadow
         with contextlib.suppress(NodeLostError, NotFoundError):
             if not self.shadow.ended.is_set():
                 await self.shadow.reach((await self._ask("GET", f"/runs/{self.id}", kind=RunInfo)).events)
-        return await offload(refusals_of, self._fleet.store, self.shadow.run)
+        return self.shadow.run
+
+    @on_loop
+    async def refusals(self) -> list[Refusal]:
+        """From the record here, so they outlast the node."""
+        return await offload(refusals_of, self._fleet.store, await self.record_so_far())
 
     @on_loop
     async def snapshot(self, folder: StrPath | None = None, *, memory: bool = False) -> Snapshot:
