@@ -92,11 +92,11 @@ class Keeping:
         with tempfile.TemporaryFile(dir=mirror.run.scratch) as archive:
             await self._receive(f"/runs/{line.id}/project", archive)
             if not line.error:  # or its last answer has told them
-                line.job.state.private.update(
-                    (await ask("GET", f"/sandboxes/{line.id}", kind=wire.Status)).private
-                )
+                status = await ask("GET", f"/sandboxes/{line.id}", kind=wire.Status)
+                line.job.state.private.update(status.private)
+                line.job.state.nearby.update(status.nearby)
             seen = await ask("GET", f"/runs/{line.id}/sightings", kind=list[Sighting])
-            await offload(mirror.note, seen, line.job.private)
+            await offload(mirror.warn, seen, line.job)
             archive.seek(0)
             await offload(mirror.take, archive)
         if self.is_on_fleet:

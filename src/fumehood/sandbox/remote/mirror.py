@@ -53,7 +53,7 @@ class Mirror:
         self.run = run = LiveRun.begin(store, beside(remote_run) if store.get(remote_run) else remote_run)
         self._policy = policy
         self._added: set[str] = set()
-        self._noted: set[object] = set()
+        self._noted: set[tuple[str, str]] = set()
         self._masker = masker = secrets._masker if secrets else Masker()
         try:
             self.workspace = workspace = Workspace(policy, project, store.home, run.scratch, surveyed=True)
@@ -139,20 +139,24 @@ class Mirror:
     def count(self, size: int) -> None:
         self._log.artifact_bytes += size
 
-    def note(self, sightings: list[Sighting], private: list[str]) -> None:
-        """Before the files that they warn of: this process, or the server, may not live to see the end."""
+    def _note(self, sightings: list[Sighting], job: Job) -> None:
         for each in sightings:
             if (key := (each.channel, each.host)) not in self._noted:
                 self._noted.add(key)
                 self._log.add("planted", channel=one_line(each.channel), host=one_line(each.host))
-        for source in sorted(set(private) - self._noted):
-            self._noted.add(source)
-            self._log.add("private", source=source)
+        for kind, marks in (("private", job.state.private), ("nearby", job.state.nearby)):
+            for source in sorted(marks):
+                if (kind, source) not in self._noted:
+                    self._noted.add((kind, source))
+                    self._log.add(kind, source=source)
+
+    def warn(self, sightings: list[Sighting], job: Job) -> None:
+        """Before the files that they warn of: this process, or the server, may not live to see the end."""
+        self._note(sightings, job)
         self._log.commit()
 
     def end(self, status: Status, exit_code: int | None, reason: str, job: Job) -> None:
-        for source in sorted(job.state.nearby):
-            self._log.add("nearby", source=source)
+        self._note([], job)
         self.run.end(self._log, status, self._policy.record.keep, exit_code, reason, job.private)
 
     def kept(self) -> Kept:
