@@ -27,13 +27,24 @@ def _bracket(token: str) -> str:
     return f"(?!/)[{'^' * negated}{parts}]" if parts else "(?!)"
 
 
-def _segment(glob: str) -> str:
+def _segments(pattern: str) -> list[list[str]]:
+    """The tokens between slashes, but not those in brackets. None at all if one is unfinished, as in git."""
+    segments: list[list[str]] = [[]]
+    for token in map(re.Match.group, _TOKEN.finditer(pattern)):
+        if token in ("[", "\\"):
+            return []
+        if token in ("/", "\\/"):
+            segments.append([])
+        else:
+            segments[-1].append(token)
+    return segments
+
+
+def _segment(tokens: list[str]) -> str:
     pieces = [""]
-    for token in map(re.Match.group, _TOKEN.finditer(glob)):
+    for token in tokens:
         if token[0] == "*":
             pieces.append("")
-        elif token in ("[", "\\"):  # unfinished: git matches nothing
-            return "(?!)"
         else:
             pieces[-1] += (
                 "[^/]" if token == "?" else _bracket(token) if token[0] == "[" else re.escape(token[-1])
@@ -47,10 +58,11 @@ def _translate(pattern: str) -> str:
     """A regular expression for a path below the rule's folder, with a slash after it if it is a folder."""
     ending = "/" if pattern.endswith("/") else "/?"
     pattern = pattern.removesuffix("/")
-    segments = pattern.removeprefix("/").split("/") if "/" in pattern else ["**", pattern]
+    if not (segments := _segments(pattern.removeprefix("/") if "/" in pattern else f"**/{pattern}")):
+        return "(?!)"
     runs: list[list[str]] = [[]]
     for number, segment in enumerate(segments, 1):
-        if len(segment) < 2 or segment.strip("*"):
+        if len(segment) != 1 or not segment[0].startswith("**"):
             runs[-1].append(_segment(segment))
         else:
             runs.append(["[^/]+"] if number == len(segments) else [])
